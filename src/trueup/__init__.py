@@ -1,0 +1,23 @@
+"""Post-train language models: `trueup.train(trueup.Config(...))`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from trueup.config import Config
+from trueup.errors import UserError
+
+if TYPE_CHECKING:
+    from trueup.api import Result, evaluate, train
+
+__all__ = ["Config", "Result", "UserError", "evaluate", "train"]
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+def __getattr__(name: str) -> Any:
+    # torch takes seconds to import; a mistake in the settings should not wait for it.
+    if name not in __all__:
+        raise AttributeError(f"module 'trueup' has no attribute {name!r}")
+    from trueup import api
+
+    return getattr(api, name)

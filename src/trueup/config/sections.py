@@ -1,0 +1,203 @@
+"""The sections of the settings. docs/settings.md says what each setting does."""
+
+import codecs
+import os
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_text(value: Any) -> Any:
+    # YAML reads `name: 2024` as a number, and Python callers pass paths.
+    return str(value) if isinstance(value, os.PathLike) or type(value) in (int, float) else value
+
+
+def _switch(value: Any) -> Any:
+    return {True: {}, False: None}[value] if isinstance(value, bool) else value
+
+
+Auto = Literal["auto"]
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+OneOrMany = BeforeValidator(_as_list)
+Switch = BeforeValidator(_switch)  # `true` stands for a section with its defaults
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Column = Literal["messages", "prompt", "completion", "text", "system", "tools", "answer"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+
+class Lora(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None  # twice the rank
+    targets: Annotated[list[Text], OneOrMany, Field(min_length=1)] = ["all-linear"]
+
+    @field_validator("targets")
+    @classmethod
+    def _split_commas(cls, targets: list[str]) -> list[str]:
+        return sorted({name.strip() for target in targets for name in target.split(",")})
+
+
+class Source(Section):
+    """A file, folder or hub dataset; or, from Python, the rows themselves."""
+
+    path: Text | None = None
+    subset: Text | None = None
+    split: Text | None = None
+    limit: PositiveInt | None = None
+    rows: Any = Field(default=None, exclude=True, repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        if isinstance(value, str | os.PathLike):
+            return {"path": value}
+        if isinstance(value, dict):
+            return value
+        return {"rows": value} if hasattr(value, "__iter__") else value
+
+    @model_validator(mode="after")
+    def _names_something(self) -> "Source":
+        if self.path is None and self.rows is None:
+            raise ValueError("needs a path")
+        return self
+
+
+def _as_sources(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return [] if value is None else [value]
+    is_row = [
+        isinstance(item, dict) and not ("path" in item and _no_row_keys(item)) for item in value
+    ]
+    return [{"rows": value}] if value and all(is_row) else value
+
+
+def _no_row_keys(item: dict[str, Any]) -> bool:
+    return not item.keys() & {"messages", "prompt", "question", "problem", "text"}
+
+
+Sources = Annotated[list[Source], BeforeValidator(_as_sources)]
+
+
+class Data(Section):
+    train: Sources = []
+    eval: Sources = []
+    columns: dict[Column, Text] = {}
+    system: Text | None = None
+    prompt_template: Text | None = None
+    chat: Auto | bool = "auto"
+    encoding: str = "utf-8-sig"
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    overlong: Literal["error", "drop", "truncate"] = "error"
+    shuffle: bool = True
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str) -> str:
+        try:
+            name = codecs.lookup(encoding).name
+        except LookupError:
+            raise ValueError("is not an encoding, such as utf-8, utf-16 or gbk") from None
+        return "utf-8-sig" if name == "utf-8" else encoding
+
+
+class Train(Section):
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt = 16
+    tokens_per_pack: Auto | PositiveInt = "auto"
+    activation_checkpointing: Auto | bool = "auto"
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    lr: NonNegativeFloat | None = None
+    min_lr: NonNegativeFloat = 0.0
+    schedule: Literal["constant", "linear", "cosine"] | None = None
+    warmup_steps: NonNegativeInt | None = None
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    weight_decay: NonNegativeFloat = 0.0
+    clip_norm: PositiveFloat | None = 1.0
+    normalize: Literal["token", "sample", "constant"] = "token"
+
+    @model_validator(mode="after")
+    def _one_of_each_pair(self) -> "Train":
+        for first, second in (("steps", "epochs"), ("warmup_steps", "warmup_ratio")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ValueError(
+                    f"train.{first} and train.{second} are both set; set one of them to null"
+                )
+        return self
+
+
+class Rollout(Section):
+    samples: Annotated[int, Field(ge=2)] = 8
+    max_new_tokens: PositiveInt = 512
+    temperature: PositiveFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    stop: Annotated[list[Text], OneOrMany] = []
+    kv_memory_gb: Auto | PositiveFloat = "auto"
+
+
+class Reward(Section):
+    name: Text | Callable[..., Any]
+    weight: float = 1.0
+    args: dict[str, Any] = {}
+    label: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) or callable(value) else value
+
+
+class Grpo(Section):
+    clip: PositiveFloat = 0.2
+    kl: NonNegativeFloat = 0.0
+    updates: PositiveInt = 1
+
+
+class Eval(Section):
+    every: PositiveInt | None = None
+    samples: PositiveInt = 1
+    temperature: NonNegativeFloat = 0.0
+
+    @model_validator(mode="after")
+    def _samples_differ(self) -> "Eval":
+        if self.samples > 1 and self.temperature == 0:
+            raise ValueError("eval.samples above 1 needs eval.temperature above 0")
+        return self
+
+
+class Checkpoint(Section):
+    every: PositiveInt | None = 100
+    keep: PositiveInt = 2
+
+
+class Wandb(Section):
+    project: Text = "trueup"
+    name: Text | None = None
+    entity: Text | None = None
+    dir: Text | None = None
+    mode: Literal["online", "offline", "disabled"] | None = None
+
+
+class Log(Section):
+    wandb: Annotated[Wandb | None, Switch] = None
+    tensorboard: bool = False
+    rollouts: Literal["all"] | NonNegativeInt = "all"

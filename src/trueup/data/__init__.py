@@ -1,0 +1,1 @@
+"""From files and hub datasets, through rows, to groups of tokens."""

@@ -1,0 +1,68 @@
+"""Turns a data setting into groups: prompts for RL, prompts with their targets for SFT."""
+
+from dataclasses import replace
+
+from trueup.config import Config
+from trueup.config.sections import Source
+from trueup.data.lengths import fit_lengths
+from trueup.data.rows import BadRow, as_messages, check_prompt_template, read_row
+from trueup.data.sources import read_records
+from trueup.data.template import Template
+from trueup.errors import UserError
+from trueup.records import Completion, Group, Row, common_prefix
+
+BAD_ROWS_SHOWN = 5
+
+
+def load_groups(
+    sources: list[Source], setting: str, template: Template, config: Config, context_length: int
+) -> list[Group]:
+    check_prompt_template(config.data.prompt_template)
+    if config.data.chat is True and not template.is_chat:
+        raise UserError("data.chat is true, but the model has no chat template.")
+    encode = _prompt_group if config.is_rl else _supervised_group
+    groups, problems = [], []
+    for source in sources:
+        empty = True
+        for origin, record in read_records(source, setting, config.data.encoding):
+            empty = False
+            try:
+                row = read_row(origin, record, config.data, template.is_chat, config.is_rl)
+                groups.append(encode(row, template))
+            except BadRow as problem:
+                problems.append(f"{origin}: {str(problem).rstrip('.')}.")
+        if empty:
+            raise UserError(f"{setting}: {source.path or 'the list'} has no rows.")
+    if len(problems) > BAD_ROWS_SHOWN:
+        problems[BAD_ROWS_SHOWN:] = [f"{setting} has {len(problems)} bad rows in all."]
+    if problems:
+        raise UserError("\n".join(problems))
+    return fit_lengths(groups, setting, config, context_length) if sources else []
+
+
+def _prompt_group(row: Row, template: Template) -> Group:
+    if isinstance(row.prompt, str) and not template.is_chat:
+        return Group(template.plain_prompt(row.prompt), [], row)
+    if isinstance(row.prompt, list) and isinstance(row.reply, list):
+        # The model writes a conversation's last turn.
+        messages = row.prompt + row.reply
+        ends_with_reply = bool(row.reply) and messages[-1]["role"] == "assistant"
+        row = replace(row, prompt=messages[:-1] if ends_with_reply else messages)
+    return Group(template.chat_prompt(as_messages(row.prompt, "user"), row.tools), [], row)
+
+
+def _supervised_group(row: Row, template: Template) -> Group:
+    prompt, reply = row.prompt, row.reply
+    if isinstance(prompt, str) and isinstance(reply, str) and not (prompt and template.is_chat):
+        sequences = [template.plain_sequence(prompt, reply)]
+    else:
+        opening = as_messages(prompt, "user")
+        messages = opening + as_messages(reply, "assistant")
+        sequences = template.chat_sequences(messages, len(opening), row.tools)
+    if not sequences or not all(sequence.targets for sequence in sequences):
+        raise BadRow("it has no token to train on")
+    shared = common_prefix([sequence.ids[: sequence.targets[0]] for sequence in sequences])
+    cut = len(shared)
+    return Group(
+        shared, [Completion(s.ids[cut:], s.trained and s.trained[cut:]) for s in sequences], row
+    )

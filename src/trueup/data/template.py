@@ -1,0 +1,121 @@
+"""Tokens from the model's own chat template. Each trained turn sees what inference would send."""
+
+from typing import Any
+
+from jinja2 import TemplateError
+
+from trueup.data.rows import BadRow
+from trueup.errors import first_line
+from trueup.records import Completion, Message
+
+Tools = list[dict[str, Any]] | None
+MARK = "\u2e2eMARK\u2e2e"
+
+
+class Template:
+    def __init__(self, tokenizer: Any, stop_ids: set[int], use_chat: bool) -> None:
+        self.tokenizer = tokenizer
+        self.is_chat = use_chat and bool(tokenizer.chat_template)
+        self.end_of_turn: int | None = tokenizer.eos_token_id
+        if self.end_of_turn is None:
+            self.end_of_turn = min(stop_ids, default=None)
+        if self.is_chat and (closer := self._token_after_a_reply()) is not None:
+            self.end_of_turn = closer
+        self.stop_ids = stop_ids | ({self.end_of_turn} if self.end_of_turn is not None else set())
+
+    def chat_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
+        return self._encode(self._render(messages, tools, ask_for_reply=True))
+
+    def chat_sequences(self, messages: list[Message], first: int, tools: Tools) -> list[Completion]:
+        """The conversation, training assistant turns from `first` on.
+
+        That is one sequence, unless the template rewrites earlier turns as it goes.
+        """
+        sequences: list[tuple[list[int], list[bool]]] = []
+        for turn in range(first, len(messages)):
+            if messages[turn]["role"] != "assistant" or messages[turn].get("weight") == 0:
+                continue
+            context, reply = self._turn(messages[: turn + 1], tools)
+            trained: list[bool] = []
+            if sequences and context[: len(sequences[-1][0])] == sequences[-1][0]:
+                _, trained = sequences.pop()
+            trained += [False] * (len(context) - len(trained)) + [True] * len(reply)
+            sequences.append((context + reply, trained))
+        return [Completion(ids, trained) for ids, trained in sequences]
+
+    def plain_prompt(self, text: str) -> list[int]:
+        ids: list[int] = self.tokenizer.encode(text, verbose=False)
+        bare = self._encode(text)
+        if ids[-1:] != bare[-1:]:
+            ids = ids[:-1]  # this tokenizer closes every text
+        return bare if bare[:1] == [self.tokenizer.bos_token_id] else ids  # never two BOS
+
+    def plain_sequence(self, prompt: str, reply: str) -> Completion:
+        """With no prompt, every token that has one before it is trained."""
+        whole = self.plain_prompt(prompt + reply)
+        context = self.plain_prompt(prompt) if prompt else whole[:1]
+        if whole[: len(context)] != context:
+            whole = context + self._encode(reply)
+        eos = self.tokenizer.eos_token_id
+        if eos is not None and whole[-1:] != [eos]:
+            whole.append(eos)
+        return Completion(whole, [index >= len(context) for index in range(len(whole))])
+
+    def _turn(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[int]]:
+        """The ids that inference would send before the last message, and the ids of that reply."""
+        before = self._render(messages[:-1], tools, ask_for_reply=True)
+        after = self._render(messages, tools, ask_for_reply=False)
+        content = messages[-1]["content"]
+        loses_reasoning = "</think>" in content and "</think>" not in after[len(before) :]
+        if not after.startswith(before) or loses_reasoning:
+            if "tool_calls" in messages[-1]:
+                raise BadRow("the chat template cannot show a tool call after its own prompt")
+            # Some prompts open the reasoning for the model.
+            opened = before.rstrip().endswith("<think>")
+            after = before + (content.removeprefix("<think>").lstrip() if opened else content)
+        context, whole = self._encode(before), self._encode(after)
+        merged = whole[: len(context)] != context  # a token spans the boundary
+        reply = self._encode(after[len(before) :]) if merged else whole[len(context) :]
+        return context, self._through_end_of_turn(reply)
+
+    def _through_end_of_turn(self, reply: list[int]) -> list[int]:
+        """Drops what the template puts between turns, such as a newline."""
+        tail = range(max(0, len(reply) - 4), len(reply))
+        ends = [i for i in tail if reply[i] == self.end_of_turn]
+        ends = ends or [i for i in tail if reply[i] in self.stop_ids]
+        if ends:
+            return reply[: ends[-1] + 1]
+        return reply if self.end_of_turn is None else [*reply, self.end_of_turn]
+
+    def _token_after_a_reply(self) -> int | None:
+        """Where a template closes no turn, as GLM's, the next turn's first token does it."""
+        user, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}
+        added = self.tokenizer.added_tokens_decoder
+        for messages in ([user, reply], [user, reply, user]):
+            try:
+                rest = self._render(messages, None, ask_for_reply=False).partition(MARK)[2]
+            except BadRow:
+                continue
+            for token in self._encode(rest):
+                if self.tokenizer.decode([token]).strip():
+                    if token in added:
+                        return token
+                    break
+        return None
+
+    def _render(self, messages: list[Message], tools: Tools, ask_for_reply: bool) -> str:
+        if not self.is_chat:
+            raise BadRow("it is a conversation, but the model has no chat template")
+        if not messages:
+            raise BadRow("the conversation starts with the assistant, so there is no prompt")
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    messages, tools=tools, add_generation_prompt=ask_for_reply, tokenize=False
+                )
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -1,0 +1,56 @@
+"""The one place that knows which kind of device this is."""
+
+import ctypes
+import platform
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import psutil
+import torch
+
+CPU = torch.device("cpu")
+
+
+def pick_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        _keep_freed_memory()
+        return CPU
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
+
+
+def fastest_dtype(device: torch.device) -> str:
+    if device.type == "cpu":
+        # Without these instructions bfloat16 is emulated, several times slower than float32.
+        return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    module = torch.get_device_module(device)
+    if not hasattr(module, "is_bf16_supported"):
+        return "float32"
+    native_only = {"including_emulation": False} if device.type in ("cuda", "xpu") else {}
+    return "bfloat16" if module.is_bf16_supported(**native_only) else "float16"
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+def has_fused_adamw(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes. Apple's GPUs share the host's memory."""
+    if device.type in ("cpu", "mps"):
+        return int(psutil.virtual_memory().available)
+    module = torch.get_device_module(device)
+    cached = module.memory_reserved(device) - module.memory_allocated(device)
+    return int(module.mem_get_info(device)[0] + cached)
+
+
+def _keep_freed_memory() -> None:
+    """Has glibc reuse freed tensors' memory: faulting fresh pages in costs more than most ops."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 32 * 2**20)  # the most that it takes
+        libc.mallopt(trim_threshold, 2**31 - 1)

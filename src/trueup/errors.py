@@ -1,0 +1,29 @@
+"""How trueup speaks to its user: mistakes, warnings and notes."""
+
+import difflib
+import sys
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """A problem that the user can fix. The command prints it, with no traceback, and exits 2."""
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    note(f"warning: {message}")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest of `choices`, or else all of them."""
+    choices = list(choices)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {nearest[0]}?"
+    return f"The choices are: {', '.join(choices)}."
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,1 @@
+"""Stock transformers models: finding, loading, running on packs, and saving."""

@@ -1,0 +1,63 @@
+"""The attention function that we register with transformers. It hands over to a layout."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "trueup"
+
+
+class UnsupportedAttention(Exception):
+    """The model asks of attention something that the layouts do not compute."""
+
+
+class Layout(Protocol):
+    """Knows which tokens see which: in a pack, or in the sampler's batch."""
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float,
+    ) -> Tensor:
+        """[1, heads, T, D] in, with fewer heads of keys and values; [1, T, heads, D] out."""
+
+
+@dataclass
+class _Window:
+    size: int | None
+
+
+def _describe_mask(*, local_size: int | None = None, **_: Any) -> _Window:
+    # Some families state their sliding window only here, and not to the attention function.
+    return _Window(local_size)
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    layout: Layout | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    if layout is None or not isinstance(attention_mask, _Window):
+        raise UnsupportedAttention("the model builds its own attention mask")
+    for option, meaning in (("softcap", "caps its scores"), ("s_aux", "has sinks")):
+        if options.get(option) is not None:
+            raise UnsupportedAttention(f"the model's attention {meaning}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    # Under autocast, RoPE leaves queries and keys in float32.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return layout.attend(module.layer_idx, query, key, value, attention_mask.size, scale), None
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _describe_mask)

@@ -1,0 +1,36 @@
+"""Chooses the settings that trade memory for speed, where the user left them at auto."""
+
+from typing import Any
+
+from trueup.config import Config
+from trueup.device import free_memory
+from trueup.model.policy import Policy
+
+# Larger packs are no faster: matrix products are at full rate, and a CPU's cache overflows.
+CPU_PACK, ACCELERATOR_PACK = 1024, 8192
+MIN_PACK = 256
+KEPT_WIDTHS = 28  # what a layer keeps for the backward pass, per token, in hidden sizes
+CPU_KV_GB = 2.0
+
+
+def settle_memory(config: Config, policy: Policy, longest_sequence: int) -> dict[str, Any]:
+    text_config = policy.model.config.get_text_config()
+    on_cpu = policy.device.type == "cpu"
+    trained_bytes = 4 * sum(parameter.numel() for parameter in policy.trainable.values())
+    # Gradients, Adam's two moments and the reference are still to come.
+    spare = max(0, free_memory(policy.device) - (4 if config.grpo.kl else 3) * trained_bytes)
+    widths = KEPT_WIDTHS * text_config.num_hidden_layers
+    tokens_that_fit = spare // 2 // (widths * text_config.hidden_size * policy.dtype.itemsize)
+
+    pack, recompute = config.train.tokens_per_pack, config.train.activation_checkpointing
+    if recompute == "auto":
+        recompute = max(longest_sequence, MIN_PACK if pack == "auto" else pack) > tokens_that_fit
+    if pack == "auto":
+        pack = CPU_PACK if on_cpu else ACCELERATOR_PACK
+        while pack > MIN_PACK and pack > tokens_that_fit * (8 if recompute else 1):
+            pack //= 2
+    settled = {"train.tokens_per_pack": pack, "train.activation_checkpointing": recompute}
+    if config.is_rl and config.rollout.kv_memory_gb == "auto":
+        half_of_spare = max(0.1, round(spare / 2 / 2**30, 1))
+        settled["rollout.kv_memory_gb"] = min(half_of_spare, CPU_KV_GB) if on_cpu else half_of_spare
+    return settled

@@ -1,0 +1,89 @@
+"""Tries the fast path against the stock model, on the real weights and device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trueup.errors import first_line
+from trueup.model import attention
+from trueup.model.policy import Policy
+from trueup.packing import lay_out
+from trueup.records import Completion, Group
+
+# The mean gap in log-prob that rounding alone may cause.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
+
+
+def choose_path(policy: Policy) -> str | None:
+    """Turns packing on where it is right. Otherwise returns the reason why it is not."""
+    stock_attention = policy.model.config._attn_implementation
+    reason = _ruled_out_by_config(policy.model) or _ruled_out_by_trial(policy)
+    if reason:
+        policy.packed = False
+        policy.model.set_attn_implementation(stock_attention)
+    return reason
+
+
+def _ruled_out_by_config(model: Any) -> str | None:
+    """What shows only in sequences longer than a trial's."""
+    config = model.config.get_text_config()
+    if not model.is_backend_compatible():
+        return "the model has no hook for attention"
+    if type(model.get_output_embeddings()) is not nn.Linear:
+        return "the output head has an adapter"
+    if model.get_output_embeddings().bias is not None:
+        return "the output head has a bias"
+    if getattr(config, "attention_chunk_size", None):
+        return "the model attends in chunks"
+    if "longrope" in str(getattr(config, "rope_parameters", "")):
+        return "the model's RoPE depends on the longest sequence in a pack"
+    return None
+
+
+def _ruled_out_by_trial(policy: Policy) -> str | None:
+    model = policy.model
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    ids = torch.randint(vocabulary, (24,), generator=torch.Generator().manual_seed(0)).tolist()
+    first = Group(ids[:3], [Completion(ids[3:8])])
+    second = Group(ids[8:12], [Completion(ids[12:18]), Completion(ids[18:])])
+    pack = lay_out([first, second], policy.device)
+
+    if _transforms_logits(policy, pack.ids):
+        return "the model scales or caps its logits"
+    with torch.no_grad():
+        stock = policy.logprobs(pack)
+
+    embedded: list[Tensor] = []
+
+    def track(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[0].clone()
+
+    model.set_attn_implementation(attention.NAME)
+    policy.packed = True
+    try:
+        with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(track):
+            packed = policy.logprobs(pack)
+            (influence,) = torch.autograd.grad(packed[pack.owner > 0].mean(), embedded)
+    except attention.UnsupportedAttention as error:
+        return str(error)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        return f"the model fails on a pack ({first_line(error)})"
+    # Exactly 0 in any precision, unless a recurrence or convolution crosses the boundary.
+    if influence[0, : pack.segments[0].size].abs().sum() > 0:
+        return "the model mixes tokens outside attention"
+    gap = (packed.detach() - stock).abs().mean().item()
+    if gap > TOLERANCE[policy.dtype]:
+        return f"packed log-probs differ from the stock model's by {gap:.2g}"
+    return None
+
+
+@torch.no_grad()
+def _transforms_logits(policy: Policy, ids: Tensor) -> bool:
+    model = policy.model
+    with policy.autocast():
+        hidden = model.base_model(input_ids=ids[None], use_cache=False)[0]
+        plain = model.get_output_embeddings()(hidden).float()
+        logits = model(input_ids=ids[None], use_cache=False).logits.float()
+    return plain.shape != logits.shape or not torch.allclose(plain, logits, 0, 0, equal_nan=True)

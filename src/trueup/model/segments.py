@@ -1,0 +1,116 @@
+"""Attention over a pack, a segment at a time, so that no mask spans the pack."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from trueup.packing import Pack
+
+SMALL_BLOCK = 128  # neighbouring segments share one call while they have no more tokens than this
+QUERY_CHUNK = 512
+
+
+class SegmentLayout:
+    def __init__(self, pack: Pack) -> None:
+        self.segments, self.positions = pack.segments, pack.positions
+        self.sizes = [segment.size for segment in pack.segments]
+        self.blocks: list[list[int]] = []
+        used = SMALL_BLOCK
+        for index, size in enumerate(self.sizes):
+            if used + size > SMALL_BLOCK:
+                self.blocks.append([])
+                used = 0
+            self.blocks[-1].append(index)
+            used += size
+        self.masks: dict[tuple[object, ...], Tensor] = {}  # shared by all layers
+
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        window: int | None,
+        scale: float,
+    ) -> Tensor:
+        if query.device.type != "cpu":  # with grouped heads, most fused kernels refuse a mask
+            repeats = query.shape[1] // key.shape[1]
+            key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+        # One split has one backward; a slice for each segment would each make a pack-sized one.
+        queries, keys, values = (
+            tensor.transpose(1, 2).split(self.sizes, 1) for tensor in (query, key, value)
+        )
+        outputs = []
+        for block in self.blocks:
+            seen = sorted({*block, *(i for own in block for i in self.segments[own].context)})
+            q, k, v = _join(queries, block), _join(keys, seen), _join(values, seen)
+            if len(block) == 1 and window and k.shape[2] > window:
+                output = self._windowed(q, k, v, window, scale)
+            elif len(block) == 1 and (len(seen) == 1 or q.shape[2] > QUERY_CHUNK):
+                output = _causal(q, k, v, scale)
+            else:
+                output = _sdpa(q, k, v, scale, self._block_mask(block, seen, window, q.dtype))
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, 1)
+
+    def _block_mask(
+        self, block: list[int], seen: list[int], window: int | None, dtype: torch.dtype
+    ) -> Tensor:
+        name = (block[0], window, dtype)
+        if name not in self.masks:
+            related = [[i == own or i in self.segments[own].context for i in seen] for own in block]
+            visible = torch.tensor(related)
+            for dim, indices in enumerate((block, seen)):
+                sizes = torch.tensor([self.sizes[index] for index in indices])
+                visible = visible.repeat_interleave(sizes, dim)
+            positions = self.positions.split(self.sizes)
+            ours, theirs = (torch.cat([positions[i] for i in part]) for part in (block, seen))
+            visible = visible.to(ours.device) & _within(ours, theirs, window)
+            self.masks[name] = additive_mask(visible, dtype)
+        return self.masks[name]
+
+    def _windowed(self, q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) -> Tensor:
+        outputs = []
+        end = k.shape[2] - q.shape[2]
+        for chunk in q.split(QUERY_CHUNK, 2):
+            size = chunk.shape[2]
+            start, end = max(0, end - window + 1), end + size
+            name = ("band", size, end - start, window, q.dtype)
+            if name not in self.masks:
+                positions = torch.arange(end - start, device=q.device)
+                visible = _within(positions[-size:], positions, window)
+                self.masks[name] = additive_mask(visible, q.dtype)
+            near = slice(start, end)
+            outputs.append(_sdpa(chunk, k[:, :, near], v[:, :, near], scale, self.masks[name]))
+        return torch.cat(outputs, 2)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _within(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+    distance = query_positions[:, None] - key_positions
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def _join(parts: tuple[Tensor, ...], indices: list[int]) -> Tensor:
+    joined = parts[indices[0]] if len(indices) == 1 else torch.cat([parts[i] for i in indices], 1)
+    return joined.transpose(1, 2)
+
+
+def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+    """The queries are the last of the keys' tokens."""
+    own, context = q.shape[2], k.shape[2] - q.shape[2]
+    if context > own:
+        return _sdpa(q, k, v, scale, causal_lower_right(own, own + context))
+    # Blank queries for the context make this plain causal attention, which needs no mask anywhere.
+    return _sdpa(pad(q, (0, 0, context, 0)) if context else q, k, v, scale)[:, :, context:]
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
+    grouped = q.shape[1] != k.shape[1]
+    return scaled_dot_product_attention(
+        q, k, v, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+    )

@@ -1,0 +1,1 @@
+"""Weights, advantages and loss terms: pure functions that never see a model."""

@@ -1,0 +1,142 @@
+"""Lays groups end to end, with no padding and each prompt once."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from trueup.records import Completion, Group, common_prefix, completions_of
+
+MIN_SHARED_OPENING = 8  # tokens; a shorter one saves less than its attention call costs
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A run of tokens that attends to itself, causally, and to all of some earlier segments."""
+
+    start: int
+    size: int
+    context: tuple[int, ...]  # those segments' indices, in reading order
+
+
+@dataclass
+class Pack:
+    """`opening | prompt | c1 | c2 | prompt | ...`, where every prompt starts with `opening`."""
+
+    groups: list[Group]
+    segments: list[Segment]
+    prompt_segments: list[tuple[int, ...]]  # for each group, the segments that hold its prompt
+    ids: Tensor  # [T]
+    positions: Tensor  # [T], as in the sequence alone
+    read: Tensor  # [N], the token whose hidden state predicts each target
+    targets: Tensor  # [N]
+    owner: Tensor  # [N], indexes `completions`
+
+    @property
+    def completions(self) -> list[Completion]:
+        return completions_of(self.groups)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.per_completion(lambda completion: completion.weight)
+
+    def per_completion(self, value: Callable[[Completion], float]) -> Tensor:
+        """[N]: each completion's value, repeated for its targets."""
+        return self._floats([value(completion) for completion in self.completions])[self.owner]
+
+    def per_target(self, values: Callable[[Completion], list[float]]) -> Tensor:
+        """[N]: the completions' lists, end to end."""
+        return self._floats([x for completion in self.completions for x in values(completion)])
+
+    def by_completion(self, values: Tensor) -> Iterator[tuple[Completion, list[float]]]:
+        """The reverse of `per_target`."""
+        completions = self.completions
+        parts = values.cpu().split([len(completion.targets) for completion in completions])
+        return zip(completions, (part.tolist() for part in parts), strict=True)
+
+    def _floats(self, values: list[float]) -> Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
+
+
+def make_packs(groups: list[Group], budget: int, device: torch.device) -> Iterator[Pack]:
+    """Packs of even size and at most `budget` tokens. A longer sequence gets one to itself."""
+    pieces = [piece for group in groups for piece in _split(group, budget)]
+    pieces.sort(key=_size, reverse=True)
+    count = math.ceil(sum(min(_size(piece), budget) for piece in pieces) / budget)
+    members: list[list[Group]] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for piece in pieces:
+        load, index = loads[0]
+        if load and load + _size(piece) > budget:
+            heapq.heappush(loads, (_size(piece), len(members)))
+            members.append([piece])
+        else:
+            heapq.heapreplace(loads, (load + _size(piece), index))
+            members[index].append(piece)
+    return (lay_out(groups, device) for groups in members)
+
+
+def lay_out(groups: list[Group], device: torch.device) -> Pack:
+    ids: list[int] = []
+    positions: list[int] = []
+    segments: list[Segment] = []
+
+    def append(tokens: list[int], context: tuple[int, ...]) -> tuple[int, ...]:
+        if not tokens:
+            return context
+        first_position = sum(segments[index].size for index in context)
+        segments.append(Segment(len(ids), len(tokens), context))
+        ids.extend(tokens)
+        positions.extend(range(first_position, first_position + len(tokens)))
+        return (*context, len(segments) - 1)
+
+    opening = common_prefix([group.prompt[:-1] for group in groups])
+    if len(groups) == 1 or len(opening) < MIN_SHARED_OPENING:
+        opening = []
+    shared = append(opening, ())
+
+    prompt_segments = []
+    read: list[int] = []
+    targets: list[int] = []
+    counts = []
+    for group in groups:
+        rest = group.prompt[len(opening) :]
+        prompt_end = len(ids) + len(rest) - 1
+        alone = len(group.completions) == 1  # then one segment holds prompt and completion
+        context = shared if alone else append(rest, shared)
+        prompt_segments.append(context)
+        for completion in group.completions:
+            indices = completion.targets
+            fed = completion.ids[: indices[-1]]  # nothing reads the last target's hidden state
+            append(rest + fed if alone else fed, context)
+            start = len(ids) - len(fed)
+            read += [start + index - 1 if index else prompt_end for index in indices]
+            targets += [completion.ids[index] for index in indices]
+            counts.append(len(indices))
+
+    owner = [index for index, count in enumerate(counts) for _ in range(count)]
+    columns = (ids, positions, read, targets, owner)
+    tensors = (torch.tensor(column, dtype=torch.long, device=device) for column in columns)
+    return Pack(groups, segments, prompt_segments, *tensors)
+
+
+def _size(group: Group) -> int:
+    return len(group.prompt) + sum(len(completion.ids) for completion in group.completions)
+
+
+def _split(group: Group, budget: int) -> Iterator[Group]:
+    """Spreads a group that is over budget across several, which repeat its prompt."""
+    # Past half the budget the prompt sets the memory needed, and repeating it would save little.
+    room = max(budget - len(group.prompt), len(group.prompt))
+    taken: list[Completion] = []
+    used = 0
+    for completion in group.completions:
+        if taken and used + len(completion.ids) > room:
+            yield replace(group, completions=taken)
+            taken, used = [], 0
+        taken.append(completion)
+        used += len(completion.ids)
+    yield replace(group, completions=taken)

@@ -1,0 +1,130 @@
+"""Calls the rewards as TRL would, and writes the results on the completions."""
+
+import asyncio
+import copy
+import inspect
+import math
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from trueup.config.sections import Reward
+from trueup.errors import UserError, warn
+from trueup.records import Completion, Group, Row
+from trueup.rewards.load import Function, load_reward
+
+ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
+Item = tuple[Row, Completion]
+
+
+class Scorer:
+    def __init__(self, settings: list[Reward]) -> None:
+        self.functions: dict[str, Function] = {}
+        self.weights: dict[str, float] = {}
+        files: dict[Path, ModuleType] = {}
+        for setting in settings:
+            label, function = load_reward(setting, files)
+            if label in self.functions:
+                raise UserError(f"rewards: two are labelled {label}. Give one another label.")
+            self.functions[label], self.weights[label] = function, setting.weight
+        self.columns: dict[str, None] = {}  # of all rows, so that no batch lacks an argument
+        self.warned: set[str] = set()
+
+    def check_columns(self, groups: list[Group], setting: str) -> None:
+        columns = dict.fromkeys(name for g in groups if g.row for name in g.row.columns)
+        self.columns |= columns
+        for label, function in self.functions.items():
+            required = [
+                name
+                for name, parameter in inspect.signature(function).parameters.items()
+                if parameter.default is parameter.empty and not _is_variadic(parameter)
+            ]
+            for name in required + getattr(function, "needs", []):
+                if groups and name not in columns and name not in ALWAYS_GIVEN:
+                    raise UserError(
+                        f"rewards: {label} needs the column {name}, but {setting} has only: "
+                        f"{', '.join(columns)}. Rewards also get {', '.join(ALWAYS_GIVEN)}."
+                    )
+
+    def score(self, groups: list[Group]) -> None:
+        """A reward that gives no number adds nothing. With none at all, `reward` stays None."""
+        items = [(g.row, completion) for g in groups if g.row for completion in g.completions]
+        for label in self.functions:
+            for (row, completion), score in zip(items, self._scores(label, items), strict=True):
+                completion.rewards[label] = score
+                if score is not None:
+                    completion.reward = (completion.reward or 0.0) + self.weights[label] * score
+                elif label not in self.warned:
+                    self.warned.add(label)
+                    warn(
+                        f"The reward {label} gave no number for {row.origin}. Such scores are "
+                        f"left out, and counted in reward/{label}/missing."
+                    )
+
+    def close(self) -> None:
+        for function in self.functions.values():
+            getattr(function, "close", lambda: None)()
+
+    def _scores(self, label: str, items: list[Item]) -> list[float | None]:
+        try:
+            results = self._call(label, items)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(self._blame(label, items, error)) from error
+        results = results.tolist() if hasattr(results, "tolist") else results
+        if not isinstance(results, list | tuple) or len(results) != len(items):
+            raise UserError(
+                f"The reward {label} should return a list of {len(items)} numbers, one for each "
+                f"completion, but returned {results!r:.80}."
+            )
+        scores = []
+        for (row, _), result in zip(items, results, strict=True):
+            if result is not None and not hasattr(result, "__float__"):
+                raise UserError(
+                    f"The reward {label} returned {result!r:.40} for {row.origin}: not a number."
+                )
+            scores.append(float(result) if result is not None and math.isfinite(result) else None)
+        return scores
+
+    def _call(self, label: str, items: list[Item]) -> Any:
+        function = self.functions[label]
+        arguments = {name: [row.columns.get(name) for row, _ in items] for name in self.columns}
+        for name in getattr(function, "keywords", ()):  # the setting's args win over columns
+            arguments.pop(name, None)
+        arguments["prompts"] = [row.prompt for row, _ in items]
+        arguments["completion_ids"] = [completion.ids for _, completion in items]
+        arguments["completions"] = [
+            c.text if isinstance(row.prompt, str) else [{"role": "assistant", "content": c.text}]
+            for row, c in items
+        ]
+        parameters = inspect.signature(function).parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        results = function(**copy.deepcopy(arguments))  # it may change what it is given
+        if inspect.iscoroutine(results):
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a loop running
+                return thread.submit(asyncio.run, results).result()
+        return results
+
+    def _blame(self, label: str, items: list[Item], error: Exception) -> str:
+        """Finds the row at fault by trying one completion at a time."""
+        where = f"the batch that starts with {items[0][0].origin}"
+        for item in items:
+            try:
+                self._call(label, [item])
+            except Exception as alone:
+                if type(alone) is type(error):
+                    where, error = f"{item[0].origin} (completion {item[1].text!r:.80})", alone
+                    break
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        return (
+            f"The reward {label} failed on {where}: "
+            f"{type(error).__name__}: {error}, at {frame.filename}:{frame.lineno}."
+        )
+
+
+def _is_variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

@@ -1,0 +1,1 @@
+"""The run folder, its checkpoints, and everything that shows or records a run."""

@@ -1,0 +1,137 @@
+"""The run folder: who may write to it, and whether this is the run that it already holds."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from trueup.config import Config
+from trueup.errors import UserError
+
+FORMAT = 1
+OUR_NAMES = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "checkpoints", "model")
+# These change speed, memory or what is recorded, and never the weights.
+FREE_TO_CHANGE = (
+    "output",
+    "log.",
+    "eval.",
+    "checkpoint.",
+    "train.tokens_per_pack",
+    "train.activation_checkpointing",
+    "rollout.kv_memory_gb",
+)
+
+
+class RunFolder:
+    def __init__(self, output: str) -> None:
+        self.path = Path(output).expanduser()
+        self.config, self.environment = self.path / "config.yaml", self.path / "environment.json"
+        self.metrics, self.rollouts = self.path / "metrics.jsonl", self.path / "rollouts.jsonl"
+        self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"output: another run is writing to {self.path}.") from None
+        except OSError as error:
+            raise UserError(f"output: cannot write to {self.path}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def earlier_run(self, config: Config, data_fingerprint: str) -> dict[str, Any]:
+        """The environment of the run that this one continues; empty if this is a new one."""
+        environment = self._read_environment()
+        if "run_format" not in environment:
+            for name in (*OUR_NAMES, self.environment.name):
+                if (self.path / name).exists():
+                    raise UserError(
+                        f"output: {self.path} is not a run folder, and its {name} would be "
+                        "overwritten. Choose another output."
+                    )
+            return {}
+        if environment["run_format"] > FORMAT:
+            raise UserError(f"output: {self.path} was written by a newer trueup. Upgrade trueup.")
+        if not self.model.exists() and not any(line["step"] for line in self.read_metrics()):
+            return {}  # it failed before its first step, so there is nothing to lose
+        before = _flatten(yaml.safe_load(self.config.read_text(encoding="utf-8")))
+        now = _flatten(config.as_plain())
+        changes = [
+            f"{name} was {before.get(name)!r:.60} and is now {now.get(name)!r:.60}"
+            for name in before | now
+            if before.get(name) != now.get(name) and not name.startswith(FREE_TO_CHANGE)
+        ]
+        if not changes and environment["data_fingerprint"] != data_fingerprint:
+            changes = ["the rows of data.train have changed"]
+        if changes:
+            raise UserError(
+                f"output: {self.path} holds another run: {'; '.join(changes)}. "
+                "Choose another output, or delete that folder."
+            )
+        return environment
+
+    def describe(self, config: Config, environment: dict[str, Any]) -> None:
+        with written_whole(self.environment) as path:
+            text = json.dumps({"run_format": FORMAT} | environment, indent=2)
+            path.write_text(text + "\n", encoding="utf-8")
+        with written_whole(self.config) as path:
+            text = yaml.safe_dump(config.as_plain(), sort_keys=False, allow_unicode=True)
+            path.write_text(text, encoding="utf-8")
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        return [line for line, _ in _whole_lines(self.metrics)]
+
+    def rewind_logs(self, steps_done: int) -> None:
+        """Forgets the steps that will be taken again, so that each is logged once."""
+        for path in (self.metrics, self.rollouts):
+            if path.exists():
+                sizes = (size for line, size in _whole_lines(path) if line["step"] <= steps_done)
+                os.truncate(path, sum(sizes) if steps_done else 0)
+
+    def _read_environment(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.environment.read_text(encoding="utf-8")))
+        except (OSError, TypeError, ValueError):
+            return {}
+
+
+@contextmanager
+def written_whole(destination: Path) -> Iterator[Path]:
+    """A path to write a file or folder to. It gets its real name only once it is on the disk."""
+    scratch = destination.with_name(f".{destination.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        yield scratch
+        for file in (scratch, *scratch.rglob("*")):
+            if file.is_file():
+                with file.open("ab") as handle:
+                    os.fsync(handle.fileno())
+        scratch.replace(destination)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each object with its size in bytes. A kill can leave the last line unfinished."""
+    if path.exists():
+        with path.open("rb") as lines:
+            yield from ((json.loads(line), len(line)) for line in lines if line.endswith(b"\n"))
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        name = f"{prefix}{key}"
+        flat |= _flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat

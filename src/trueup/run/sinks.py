@@ -1,0 +1,77 @@
+"""One metrics dict a step, sent to every place that shows or records it."""
+
+import json
+from pathlib import Path
+from typing import Any, Protocol
+
+from trueup.config import Config
+from trueup.errors import first_line, warn
+from trueup.records import Group, Metrics, json_safe
+from trueup.run.console import ConsoleSink
+from trueup.run.folder import RunFolder
+from trueup.run.trackers import TensorBoard, Wandb
+
+
+class Tracker(Protocol):
+    def log(self, metrics: Metrics, rollouts: list[dict[str, Any]]) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+class Sinks:
+    def __init__(
+        self, folder: RunFolder, config: Config, tokenizer: Any, run_id: str, steps_done: int
+    ) -> None:
+        self.folder, self.config, self.tokenizer = folder, config, tokenizer
+        self.trackers: dict[str, Tracker] = {}
+        if config.log.wandb:
+            self.trackers["wandb"] = Wandb(config, folder.path, run_id)
+        if config.log.tensorboard:
+            self.trackers["TensorBoard"] = TensorBoard(folder.path, steps_done)
+        self.trackers["The console"] = ConsoleSink(steps_done, config.train.steps or 0)
+        self.warned: set[str] = set()
+
+    def log(self, metrics: Metrics, groups: list[Group]) -> None:
+        rollouts = self._rollouts(int(metrics["step"]), groups) if self.config.is_rl else []
+        _append(self.folder.rollouts, rollouts)
+        _append(self.folder.metrics, [json_safe(metrics)])
+        self._tell_trackers("log", metrics, rollouts)
+
+    def __enter__(self) -> "Sinks":
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self._tell_trackers("close", error_type is not None)
+
+    def _tell_trackers(self, action: str, *arguments: Any) -> None:
+        for name, tracker in self.trackers.items():
+            try:
+                getattr(tracker, action)(*arguments)
+            except Exception as error:  # whatever it is, it is not worth the run
+                if name not in self.warned:
+                    self.warned.add(name)
+                    warn(f"{name} failed ({first_line(error)}). metrics.jsonl has every step.")
+
+    def _rollouts(self, step: int, groups: list[Group]) -> list[dict[str, Any]]:
+        limit = self.config.log.rollouts
+        return [
+            {
+                "step": step,
+                "group": index,
+                "prompt": self.tokenizer.decode(group.prompt),
+                "completion": completion.text,
+                "prompt_ids": group.prompt,
+                "completion_ids": completion.ids,
+                "reward": completion.reward,
+                "rewards": completion.rewards,
+                "advantage": completion.advantage,
+            }
+            for index, group in enumerate(groups if limit == "all" else groups[:limit])
+            for completion in group.completions
+        ]
+
+
+def _append(path: Path, lines: list[dict[str, Any]]) -> None:
+    if lines:
+        with path.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)

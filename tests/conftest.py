@@ -1,0 +1,72 @@
+import functools
+import itertools
+import os
+import sys
+
+os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+import pytest
+import tiny
+
+import trueup
+from trueup.cli import main
+from trueup.config import read_settings
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    return functools.cache(lambda name: tiny.make_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def model(family):
+    return family("llama")
+
+
+@pytest.fixture(scope="session")
+def adapter(tmp_path_factory, model):
+    return tiny.make_adapter(tmp_path_factory.mktemp("adapter"), model)
+
+
+@pytest.fixture
+def configure(tmp_path, model):
+    """A small job with a new output. `train__lr=1` sets train.lr."""
+    numbers = itertools.count()
+
+    def make(method="sft", **changes):
+        settings = {
+            "method": method,
+            "model": model,
+            "output": str(tmp_path / f"run{next(numbers)}"),
+            "dtype": "float32",
+            "data.train": tiny.CONVERSATIONS,
+            "train.steps": 1,
+        }
+        if method == "grpo":
+            settings["data.train"] = tiny.PROMPTS
+            settings["rewards"] = [tiny.vowels]
+            settings["rollout"] = {"samples": 4, "max_new_tokens": 12}
+        settings |= {name.replace("__", "."): value for name, value in changes.items()}
+        return trueup.Config(**read_settings([], settings))
+
+    return make
+
+
+@pytest.fixture
+def train(configure):
+    return lambda method="sft", **changes: trueup.train(configure(method, **changes))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs `trueup` in this process, from a scratch folder. Gives its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["trueup", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,166 @@
+"""One step of plain SGD at a rate of 1 moves the weights by exactly the gradient."""
+
+import naive
+import pytest
+import tiny
+import torch
+
+SGD = {"train__optimizer": "sgd", "train__lr": 1.0, "train__clip_norm": None}
+PACK_SIZES = [1, 90, 100_000]
+
+
+def assert_took_gradient(result, start, loss, tolerance=1e-4):
+    expected = naive.gradient(start, loss)
+    moved = naive.weights(start) - naive.weights(naive.load(result.model))
+    assert naive.relative_error(moved, expected) < tolerance
+    assert result.metrics[-1]["grad_norm"] == pytest.approx(float(expected.norm()), rel=tolerance)
+    assert result.metrics[-1]["loss"] == pytest.approx(loss.item(), abs=10 * tolerance)
+
+
+def rollouts(result, step=1):
+    lines = tiny.read_lines(result.output / "rollouts.jsonl")
+    return [line for line in lines if line["step"] == step]
+
+
+@pytest.fixture(params=["model", "adapter"])
+def start(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.mark.parametrize("pack", PACK_SIZES)
+@pytest.mark.parametrize("normalize", ["token", "sample"])
+def test_sft(train, model, start, pack, normalize):
+    result = train(model=start, train__tokens_per_pack=pack, train__normalize=normalize, **SGD)
+    stock = naive.load(start)
+    assert_took_gradient(result, stock, naive.sft_loss(stock, model, tiny.CONVERSATIONS, normalize))
+
+
+@pytest.mark.parametrize("pack", PACK_SIZES)
+@pytest.mark.parametrize("normalize", ["token", "sample", "constant"])
+def test_grpo(train, start, pack, normalize):
+    result = train(
+        "grpo",
+        model=start,
+        rollout__temperature=0.7,
+        rollout__stop=["a", "e", "i", "o", "u", "A", "E"],  # so that lengths differ
+        train__tokens_per_pack=pack,
+        train__normalize=normalize,
+        **SGD,
+    )
+    lines, stock = rollouts(result), naive.load(start)
+    assert len({len(line["completion_ids"]) for line in lines}) > 1
+    assert result.metrics[0]["groups/valid_fraction"] == 0.8
+    assert_took_gradient(result, stock, naive.grpo_loss(stock, lines, normalize, 0.7, limit=12))
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_other_families_agree_on_whichever_path(train, family, name, method):
+    result = train(method, model=family(name), **SGD)
+    stock = naive.load(family(name))
+    if method == "sft":
+        loss = naive.sft_loss(stock, family(name), tiny.CONVERSATIONS)
+    else:
+        loss = naive.grpo_loss(stock, rollouts(result))
+        assert result.metrics[0]["sampler/logprob_gap"] < 1e-4
+    assert_took_gradient(result, stock, loss)
+    path = "packed" if name in tiny.PACKED_FAMILIES else "stock"
+    assert f'"attention": "{path}"' in (result.output / "environment.json").read_text()
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
+def test_a_new_adapter(train, family, name):
+    lora = {"rank": 4, "alpha": 12}
+    unmoved = train(model=family(name), lora=lora, **SGD | {"train__lr": 0})
+    result = train(model=family(name), lora=lora, **SGD)
+    stock = naive.load(unmoved.model)
+    assert stock.peft_config["default"].lora_alpha == 12
+    assert_took_gradient(result, stock, naive.sft_loss(stock, family(name), tiny.CONVERSATIONS))
+
+
+def test_activation_checkpointing(train, model, start):
+    result = train(model=start, train__activation_checkpointing=True, **SGD)
+    stock = naive.load(start)
+    assert_took_gradient(result, stock, naive.sft_loss(stock, model, tiny.CONVERSATIONS))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float16", 0.01)])
+@pytest.mark.parametrize("recompute", [False, True])
+def test_sixteen_bits(train, model, start, dtype, tolerance, recompute):
+    result = train(model=start, dtype=dtype, train__activation_checkpointing=recompute, **SGD)
+    stock = naive.load(start)
+    loss = naive.sft_loss(stock, model, tiny.CONVERSATIONS)
+    assert_took_gradient(result, stock, loss, tolerance)
+
+
+def test_float16_overflow_lowers_the_scale_and_keeps_the_batch(train, model, monkeypatch):
+    monkeypatch.setattr("trueup.optimizer.FIRST_LOSS_SCALE", 2.0**30)
+    result, stock = train(dtype="float16", **SGD), naive.load(model)
+    assert_took_gradient(result, stock, naive.sft_loss(stock, model, tiny.CONVERSATIONS), 0.01)
+
+
+def test_kl_is_taken_against_the_starting_model(train, start):
+    settings = {"model": start, "grpo__kl": 0.5, **SGD}
+    one, two = train("grpo", **settings), train("grpo", train__steps=2, **settings)
+    assert two.metrics[0]["policy/ref_kl"] == pytest.approx(0, abs=1e-9)
+    assert two.metrics[1]["policy/ref_kl"] > 1e-3
+    stock = naive.load(one.model)
+    loss = naive.grpo_loss(stock, rollouts(two, 2), reference=naive.load(start), kl=0.5)
+    assert_took_gradient(two, stock, loss)
+
+
+def test_a_second_update_clips_against_the_sampling_policy(train, start):
+    one = train("grpo", model=start, **SGD)
+    two = train("grpo", model=start, grpo={"updates": 2, "clip": 0.1}, **SGD)
+    assert two.metrics[0]["policy/clip_fraction"] > 0
+    stock = naive.load(one.model)
+    loss = naive.grpo_loss(stock, rollouts(two), old=naive.load(start), clip=0.1)
+    moved = naive.weights(stock) - naive.weights(naive.load(two.model))
+    assert naive.relative_error(moved, naive.gradient(stock, loss)) < 1e-4
+
+
+def test_a_completion_without_a_reward_is_left_out_and_counted(train, model):
+    def patchy(completions, answer):
+        scores = tiny.vowels(completions, answer)
+        return [None, float("nan"), *scores[2:]]
+
+    result, stock = train("grpo", rewards=[patchy], **SGD), naive.load(model)
+    assert result.metrics[0]["reward/patchy/missing"] == 2
+    assert_took_gradient(result, stock, naive.grpo_loss(stock, rollouts(result)))
+
+
+def test_equal_rewards_give_exact_zeros(train, model):
+    rewards = [lambda completions: [0.35] * len(completions)]
+    result = train("grpo", rewards=rewards, rollout__samples=8, **SGD)
+    assert {line["advantage"] for line in rollouts(result)} == {0.0}
+    assert torch.equal(naive.weights(naive.load(result.model)), naive.weights(naive.load(model)))
+
+
+def test_clipping_bounds_the_step(train, model):
+    result = train(**SGD | {"train__clip_norm": 0.25})
+    moved = naive.weights(naive.load(model)) - naive.weights(naive.load(result.model))
+    assert result.metrics[0]["grad_norm"] > 0.25
+    assert float(moved.norm()) == pytest.approx(0.25, rel=1e-4)
+
+
+def test_adamw_follows_torch_with_decay_on_matrices_only(train, model):
+    settings = {"lr": 0.01, "betas": (0.8, 0.9), "weight_decay": 0.1}
+    result = train(train={"steps": 3, "schedule": "constant", "clip_norm": None, **settings})
+    stock = naive.load(model)
+    before = naive.weights(stock)
+    matrices = [p for p in stock.parameters() if p.ndim > 1]
+    vectors = [p for p in stock.parameters() if p.ndim == 1]
+    groups = [{"params": matrices}, {"params": vectors, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, **settings)
+    for _ in range(3):
+        naive.sft_loss(stock, model, tiny.CONVERSATIONS).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    moved = naive.weights(naive.load(result.model)) - before
+    assert naive.relative_error(moved, naive.weights(stock) - before) < 1e-3
+
+
+def test_small_updates_survive_bfloat16(train, model):
+    result = train(dtype="bfloat16", train__lr=1e-6)
+    moved = naive.load(result.model).model.norm.weight - naive.load(model).model.norm.weight
+    assert torch.allclose(moved.abs(), torch.tensor(1e-6), rtol=0.1, atol=0)

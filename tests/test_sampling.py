@@ -1,0 +1,134 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+import naive
+import pytest
+import tiny
+import torch
+
+from trueup import UserError
+from trueup.job import Job
+from trueup.sampling import Request
+
+OPENING = list(range(30, 42))
+PROMPTS = [OPENING + [50 + n] * (1 + 3 * n) for n in range(7)] + [[9]]
+OFTEN = list("abcdefghijklmnopqrstuvwxyz")
+
+
+@pytest.fixture
+def make_sampler(configure):
+    def make(**changes):
+        return Job(configure("grpo", **changes), training=True).load_method().rollouts.sampler
+
+    return make
+
+
+def ids_of(samples):
+    return [[completion.ids for completion in completions] for completions in samples]
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_logprobs_and_entropy_are_the_stock_models(make_sampler, family, name):
+    sampler = make_sampler(model=family(name), rollout__stop=OFTEN, rollout__kv_memory_gb=2e-4)
+    stock = naive.load(family(name))
+    samples = sampler.sample(Request(PROMPTS, 3, 20, 0.8))
+    for prompt, completions in zip(PROMPTS, samples, strict=True):
+        for completion in completions:
+            expected = naive.logprobs(stock, prompt, completion.ids, 0.8)
+            assert completion.sampler_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    logits = stock(torch.tensor([prompt + completion.ids])).logits[0, len(prompt) - 1 : -1]
+    entropy = torch.distributions.Categorical(logits=logits / 0.8).entropy().sum()
+    assert completion.entropy == pytest.approx(entropy.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("lora", [None, True])
+def test_sixteen_bit_sampler_stays_near_the_trainer(train, dtype, lora):
+    result = train("grpo", dtype=dtype, lora=lora, train__steps=2, train__lr=1e-2)
+    assert all(line["sampler/logprob_gap"] < 0.02 for line in result.metrics)
+
+
+def test_greedy_equals_generate(make_sampler, model):
+    samples, stock = make_sampler().sample(Request(PROMPTS, 1, 15, 0)), naive.load(model)
+    for prompt, (completion,) in zip(PROMPTS, samples, strict=True):
+        expected = stock.generate(
+            torch.tensor([prompt]), max_new_tokens=15, eos_token_id=[tiny.EOS, tiny.TURN_END]
+        )
+        assert completion.ids == expected[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("kv_memory_gb", [3e-5, 1e-4, 2e-4])
+def test_the_budget_is_kept_and_changes_no_sample(make_sampler, kv_memory_gb):
+    request = Request(PROMPTS, 4, 20, 1.0, key=(3, 1))
+    roomy = make_sampler(rollout__stop=OFTEN)
+    tight = make_sampler(
+        rollout__stop=OFTEN, rollout__kv_memory_gb=kv_memory_gb, train__tokens_per_pack=40
+    )
+    store = tight.allocate(request)
+    stored = [t for part in (store.prompts, store.own) for kv in part.values() for t in kv]
+    assert sum(tensor.nbytes for tensor in stored) <= kv_memory_gb * 2**30
+    assert store.rows < 32
+    assert ids_of(tight.sample(request)) == ids_of(roomy.sample(request))
+
+
+def test_a_budget_below_one_sequence_is_named(make_sampler):
+    with pytest.raises(UserError, match=r"rollout\.kv_memory_gb is too small"):
+        make_sampler(rollout__kv_memory_gb=1e-6).sample(Request(PROMPTS, 2, 20, 1.0))
+
+
+def test_each_token_is_computed_once(make_sampler):
+    sampler, fed = make_sampler(rollout__stop=OFTEN), []
+    embedding = sampler.policy.model.get_input_embeddings()
+    embedding.register_forward_hook(lambda _, inputs, __: fed.append(inputs[0].numel()))
+    samples = sampler.sample(Request(PROMPTS[:7], 8, 30, 1.0))
+    prefill = len(OPENING) + sum(len(prompt) - len(OPENING) for prompt in PROMPTS[:7])
+    assert sum(fed) == prefill + sum(len(c.ids) - 1 for group in samples for c in group)
+
+
+def test_the_key_fixes_the_draws(make_sampler):
+    sampler = make_sampler()
+    first, again, other = (
+        ids_of(sampler.sample(Request(PROMPTS[:1], 2, 8, 1.0, key=(key,)))) for key in (1, 1, 2)
+    )
+    assert first == again != other
+    assert first[0][0] != first[0][1]
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.6])
+def test_tokens_follow_the_distribution(make_sampler, model, top_p):
+    (completions,) = make_sampler().sample(Request([OPENING], 6000, 1, 0.25, top_p))
+    probs = (naive.load(model)(torch.tensor([OPENING])).logits[0, -1].detach() / 0.25).softmax(0)
+    probs[torch.tensor([probs[probs > p].sum() >= top_p for p in probs])] = 0
+    counts = Counter(completion.ids[0] for completion in completions)
+    seen = torch.tensor([counts[token] / 6000 for token in range(len(probs))])
+    assert (seen - probs / probs.sum()).abs().max() < 0.02
+    assert seen[probs == 0].sum() == 0
+
+
+def test_every_kind_of_stop_ends_a_rollout(make_sampler, tmp_path):
+    folder = tiny.make_model(tmp_path / "model")
+    Path(folder, "generation_config.json").write_text(json.dumps({"eos_token_id": [100, 101]}))
+    sampler = make_sampler(model=folder, rollout__stop="Z")
+    stops = {100, 101, tiny.EOS, tiny.TURN_END, *tiny.make_tokenizer().encode("Z")[1:]}
+    (completions,) = sampler.sample(Request([OPENING], 200, 60, 3.0))
+    assert {c.ids[-1] for c in completions if c.finished} == stops
+    assert not any(stops & set(c.ids[:-1]) for c in completions)
+    assert {len(c.ids) for c in completions if not c.finished} == {60}
+
+
+def test_a_stop_text_may_span_tokens(make_sampler):
+    stop, tokenizer = make_sampler(rollout__stop="</答>").stop, tiny.make_tokenizer()
+    ids = tokenizer.encode("7 </答>")
+    assert [stop(ids[:end]) for end in range(1, len(ids) + 1)] == [False] * (len(ids) - 1) + [True]
+
+
+def test_the_models_own_sampling_settings_do_not_split_sampler_from_trainer(train, tmp_path):
+    folder = tiny.make_model(tmp_path / "model")  # it has dropout too
+    theirs = {"temperature": 0.1, "top_k": 2, "top_p": 0.3, "repetition_penalty": 1.5}
+    Path(folder, "generation_config.json").write_text(json.dumps(theirs))
+    result = train("grpo", model=folder, rollout__temperature=0.5, rollout__top_p=0.9)
+    assert result.metrics[0]["sampler/logprob_gap"] < 1e-5
+    assert result.metrics[0]["policy/ppo_kl"] == 0
+    saved = json.loads((result.model / "generation_config.json").read_text())
+    assert saved.items() >= (theirs | {"eos_token_id": [tiny.EOS, tiny.TURN_END]}).items()

@@ -1,0 +1,112 @@
+"""Small random models with a real tokenizer, made on the spot so that tests need no network."""
+
+import json
+
+import torch
+from peft import LoraConfig, get_peft_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIALS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+BOS, EOS, TURN_START, TURN_END = range(4)
+VOCABULARY = 264  # a few more rows than the tokenizer has tokens, as in most real models
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,
+}
+FAMILIES = {
+    "llama": SIZES | {"tie_word_embeddings": True, "attention_dropout": 0.3},
+    "qwen2": SIZES,
+    "mistral": SIZES | {"sliding_window": 7},
+    "qwen2_moe": SIZES
+    | {
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "max_window_layers": 2,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15},
+    "gemma2": SIZES | {"head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 7},
+    "granite": SIZES | {"logits_scaling": 4.0},
+    "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+PACKED_FAMILIES = ["llama", "qwen2", "mistral", "qwen2_moe", "gpt2"]
+
+
+def make_tokenizer(template=CHATML, merges=()):
+    """A token a byte, with BOS added to plain text. Its pad token ends a turn, as SmolLM2's."""
+    pieces = SPECIALS + sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(m) for m in merges]
+    core = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, list(merges)))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    core.add_special_tokens(SPECIALS)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="<|im_end|>",
+        chat_template=template,
+    )
+
+
+def make_model(folder, family="llama", template=CHATML, **changes):
+    tokenizer = make_tokenizer(template)
+    ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    config = AutoConfig.for_model(
+        family, vocab_size=VOCABULARY, **FAMILIES[family] | ids | changes
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def make_adapter(folder, base):
+    """Not zero, so that both of its matrices have gradients and it differs from its base."""
+    torch.manual_seed(1)
+    config = LoraConfig(
+        r=4, lora_alpha=6, lora_dropout=0.5, target_modules="all-linear", init_lora_weights=False
+    )
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
+    return str(folder)
+
+
+def chat(*turns):
+    roles = ("user", "assistant")
+    return [{"role": roles[i % 2], "content": turn} for i, turn in enumerate(turns)]
+
+
+CONVERSATIONS = [
+    {"messages": chat("Say yes.", "Y")},
+    {"messages": chat("Count.", "1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20")},
+    {"messages": chat("Say hi.", "Hi", "Again, louder.", "HI!", "Bye.", "Bye")},
+    {"messages": chat("Say something long.", "word " * 40)},
+    {"messages": chat("Say yes.", "Yes, 是的")},
+]
+PROMPTS = [{"prompt": chat(f"Question {'?' * n}"), "answer": str(n)} for n in range(5)]
+
+
+def vowels(completions, answer, **_):
+    """Differs within a group, but for the prompt whose answer is 0."""
+    texts = [completion[0]["content"] for completion in completions]
+    pairs = zip(texts, answer, strict=True)
+    return [0.35 if a == "0" else sum(map(t.count, "aeiou")) + len(t) / 7 for t, a in pairs]
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
