@@ -65,18 +65,13 @@ def make_packs(groups: list[Group], budget: int, device: torch.device) -> Iterat
     """Packs of even size and at most `budget` tokens. A longer sequence gets one to itself."""
     pieces = [piece for group in groups for piece in _split(group, budget)]
     pieces.sort(key=_size, reverse=True)
-    count = math.ceil(sum(min(_size(piece), budget) for piece in pieces) / budget)
-    members: list[list[Group]] = [[] for _ in range(count)]
-    loads = [(0, index) for index in range(count)]
-    for piece in pieces:
-        load, index = loads[0]
-        if load and load + _size(piece) > budget:
-            heapq.heappush(loads, (_size(piece), len(members)))
-            members.append([piece])
-        else:
-            heapq.heapreplace(loads, (load + _size(piece), index))
-            members[index].append(piece)
-    return (lay_out(groups, device) for groups in members)
+    opening = len(_opening(pieces))  # takes room once a pack
+    sizes, room = [_size(piece) - opening for piece in pieces], max(1, budget - opening)
+    count = math.ceil(sum(min(size, room) for size in sizes) / room)
+    # Where more packs turn out to be needed, deal again, so that the extra ones are not scraps.
+    while len(hands := _deal(sizes, count, room)) > count:
+        count = len(hands)
+    return (lay_out([pieces[index] for index in hand], device) for hand in hands)
 
 
 def lay_out(groups: list[Group], device: torch.device) -> Pack:
@@ -93,9 +88,7 @@ def lay_out(groups: list[Group], device: torch.device) -> Pack:
         positions.extend(range(first_position, first_position + len(tokens)))
         return (*context, len(segments) - 1)
 
-    opening = common_prefix([group.prompt[:-1] for group in groups])
-    if len(groups) == 1 or len(opening) < MIN_SHARED_OPENING:
-        opening = []
+    opening = _opening(groups)
     shared = append(opening, ())
 
     prompt_segments = []
@@ -121,6 +114,30 @@ def lay_out(groups: list[Group], device: torch.device) -> Pack:
     columns = (ids, positions, read, targets, owner)
     tensors = (torch.tensor(column, dtype=torch.long, device=device) for column in columns)
     return Pack(groups, segments, prompt_segments, *tensors)
+
+
+def _opening(groups: list[Group]) -> list[int]:
+    """What all prompts start with: usually the system prompt."""
+    if len(groups) < 2:
+        return []
+    opening = common_prefix([group.prompt for group in groups])
+    opening = opening[: min(len(group.prompt) for group in groups) - 1]
+    return opening if len(opening) >= MIN_SHARED_OPENING else []
+
+
+def _deal(sizes: list[int], count: int, room: int) -> list[list[int]]:
+    """Gives each index to the lightest of `count` hands, or to a new one if that is too full."""
+    hands: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, hand) for hand in range(count)]
+    for index, size in enumerate(sizes):
+        load, hand = loads[0]
+        if load and load + size > room:
+            heapq.heappush(loads, (size, len(hands)))
+            hands.append([index])
+        else:
+            heapq.heapreplace(loads, (load + size, hand))
+            hands[hand].append(index)
+    return hands
 
 
 def _size(group: Group) -> int:

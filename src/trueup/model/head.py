@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Logits in one slice: what stays in a CPU's cache, and what keeps an accelerator busy.
-CPU_SLICE, ACCELERATOR_SLICE = 2**21, 2**26
+CPU_SLICE, ACCELERATOR_SLICE = 2**20, 2**26
 MIN_WIDTH = 256
 
 

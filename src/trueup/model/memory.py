@@ -7,7 +7,7 @@ from trueup.device import free_memory
 from trueup.model.policy import Policy
 
 # Larger packs are no faster: matrix products are at full rate, and a CPU's cache overflows.
-CPU_PACK, ACCELERATOR_PACK = 1024, 8192
+CPU_PACK, ACCELERATOR_PACK = 768, 8192
 MIN_PACK = 256
 KEPT_WIDTHS = 28  # what a layer keeps for the backward pass, per token, in hidden sizes
 CPU_KV_GB = 2.0
@@ -27,6 +27,7 @@ def settle_memory(config: Config, policy: Policy, longest_sequence: int) -> dict
         recompute = max(longest_sequence, MIN_PACK if pack == "auto" else pack) > tokens_that_fit
     if pack == "auto":
         pack = CPU_PACK if on_cpu else ACCELERATOR_PACK
+        pack *= 2 if config.is_rl else 1  # a group that is split computes its prompt again
         while pack > MIN_PACK and pack > tokens_that_fit * (8 if recompute else 1):
             pack //= 2
     settled = {"train.tokens_per_pack": pack, "train.activation_checkpointing": recompute}
