@@ -11,6 +11,7 @@ import tiny
 import trueup
 from trueup.cli import main
 from trueup.config import read_settings
+from trueup.run.sinks import Sinks
 
 
 @pytest.fixture(scope="session")
@@ -68,5 +69,24 @@ def command(monkeypatch, capsys, tmp_path):
         with pytest.raises(SystemExit) as stopped:
             main()
         return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Runs a job until Ctrl-C comes, just after it has logged a step."""
+
+    def run(config, after):
+        log = Sinks.log
+
+        def log_then_stop(self, metrics, groups):
+            log(self, metrics, groups)
+            if metrics["step"] == after:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Sinks, "log", log_then_stop)
+            trueup.train(config)
 
     return run

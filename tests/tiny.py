@@ -1,5 +1,6 @@
 """Small random models with a real tokenizer, made on the spot so that tests need no network."""
 
+import itertools
 import json
 
 import torch
@@ -67,9 +68,7 @@ def make_tokenizer(template=CHATML, merges=()):
 def make_model(folder, family="llama", template=CHATML, **changes):
     tokenizer = make_tokenizer(template)
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-    config = AutoConfig.for_model(
-        family, vocab_size=VOCABULARY, **FAMILIES[family] | ids | changes
-    )
+    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, **FAMILIES[family] | ids | changes)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -110,3 +109,15 @@ def vowels(completions, answer, **_):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def show(tokenizer, group):
+    """Each of a group's sequences as text, its targets in brackets."""
+    texts = []
+    for completion in group.completions:
+        runs = itertools.groupby(
+            zip(completion.ids, completion.trained, strict=True), key=lambda pair: pair[1]
+        )
+        parts = [(tokenizer.decode([token for token, _ in run]), trained) for trained, run in runs]
+        texts.append("".join(f"[{text}]" if trained else text for text, trained in parts))
+    return [tokenizer.decode(group.prompt) + text for text in texts or [""]]

@@ -30,10 +30,10 @@ def load_config(arguments: Sequence[str]) -> Config:
     return Config(**read_settings(arguments))
 
 
-def read_settings(arguments: Sequence[str], base: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`base`, then an optional YAML file, then dotted overrides; not yet validated."""
+def read_settings(arguments: Sequence[str], *bases: dict[str, Any]) -> dict[str, Any]:
+    """`bases`, then an optional YAML file, then dotted overrides; not yet validated."""
     settings: dict[str, Any] = {}
-    layers = list((base or {}).items())
+    layers = [item for base in bases for item in base.items()]
     for index, argument in enumerate(arguments):
         name, equals, text = argument.partition("=")
         if index == 0 and (not equals or os.path.isfile(argument)):  # noqa: PTH113 (Path raises on long text)
@@ -88,8 +88,9 @@ def _assign(tree: Any, path: list[str], value: Any) -> None:
             shorthand = "name" if rest[0] in ("weight", "args", "label") else "path"
             tree[key] = {shorthand: current} if isinstance(current, str) else {}
         _assign(tree[key], rest, value)
-    elif isinstance(value, dict) and isinstance(current, dict):
+    elif isinstance(value, dict):  # merged, and copied so that the caller's stays as it is
+        tree[key] = current if isinstance(current, dict) else {}
         for inner, inner_value in value.items():
-            _assign(current, [inner], inner_value)
+            _assign(tree[key], [inner], inner_value)
     else:
         tree[key] = value

@@ -33,7 +33,7 @@ def read_row(origin: str, record: Any, settings: Data, has_template: bool, is_rl
     prompt, reply = _prompt_and_reply(ours, record, settings)
     if is_rl and not prompt:
         raise BadRow("there is no prompt to sample from")
-    if not is_rl and not reply:
+    if not is_rl and not (reply.strip() if isinstance(reply, str) else reply):
         raise BadRow(f"there is no reply to train on. {_column_hint(record, 'completion')}")
 
     system = _text(ours["system"], "system") if ours.get("system") else settings.system

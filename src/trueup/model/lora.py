@@ -81,29 +81,41 @@ class FusedLinear(PeftLinear):
         (name,) = self.active_adapters
         base, down, up = self.base_layer, self.lora_A[name].weight, self.lora_B[name].weight
         flat = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
-        out = _LoraProduct.apply(flat, base.weight, base.bias, down, up, self.scaling[name])
+        if torch.is_grad_enabled():
+            out = _LoraProduct.apply(flat, base.weight, base.bias, down, up, self.scaling[name])
+        else:  # decoding is bound by Python, and autograd's wrapper is a good part of that
+            out, _ = _product(flat, base.weight, base.bias, down, up, self.scaling[name])
         return out.view(*x.shape[:-1], -1)
 
 
-class _LoraProduct(torch.autograd.Function):
-    """x W' + scale (x A') B', with the low-rank part accumulated into the full one both ways.
+def _product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """x W' + scale (x A') B', and x A'.
 
     Folding BA into W would be cheaper still, but in 16 bits it rounds small updates away.
     """
+    low = nn.functional.linear(x, a.to(x.dtype))
+    return nn.functional.linear(x, weight, bias).addmm_(low, b.to(x.dtype).T, alpha=scale), low
+
+
+class _LoraProduct(torch.autograd.Function):
+    """Accumulates the low-rank part into the full one in the backward pass too."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
     ) -> Tensor:
         a, b = a.to(x.dtype), b.to(x.dtype)
-        low = torch.mm(x, a.T).mul_(scale)
+        out, low = _product(x, weight, bias, a, b, scale)
         ctx.save_for_backward(x, weight, a, b, low)
         ctx.scale = scale
-        return nn.functional.linear(x, weight, bias).addmm_(low, b.T)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
         grad_low = torch.mm(grad, b).mul_(ctx.scale)
         grad_x = torch.mm(grad, weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
-        return grad_x, None, None, torch.mm(grad_low.T, x), torch.mm(grad.T, low), None
+        grad_a, grad_b = torch.mm(x.T, grad_low).T, torch.mm(grad.T, low * ctx.scale)
+        return grad_x, None, None, grad_a, grad_b, None

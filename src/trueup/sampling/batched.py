@@ -32,11 +32,12 @@ class BatchedSampler:
         ]
         batch = _Batch(self.policy, self.allocate(request), request, self.prefill_tokens)
         waiting = deque(draft for samples in drafts for draft in samples)
-        head = self.policy.model.get_output_embeddings()
+        head = self.policy.model.get_output_embeddings().weight
         with self.policy.autocast():  # one context, so that float32 masters are cast only once
             while waiting or batch.rows:
                 hidden = torch.cat(batch.decode() + batch.admit(waiting))
-                extend(batch.rows, head(hidden), request, self.stop)
+                logits = (head @ hidden.T).T.contiguous()  # with few rows, the faster way round
+                extend(batch.rows, logits, request, self.stop)
                 batch.retire()
         return [[draft.completion for draft in samples] for samples in drafts]
 

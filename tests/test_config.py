@@ -1,0 +1,118 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from trueup import Config, UserError
+from trueup.config import load_config
+from trueup.config.messages import setting_names
+from trueup.optimizer import learning_rate
+
+ROOT = Path(__file__).parent.parent
+SFT = ["method=sft", "model=m", "output=o", "data.train=t.jsonl"]
+GRPO = [*SFT, "method=grpo", "rewards=[math]"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([*SFT, "train.stpes=3"], "train.stpes is not a setting. Did you mean train.steps?"),
+        ([*SFT, "trian.steps=3"], "Did you mean train?"),
+        ([*SFT, "lr=1e-4"], "Did you mean train.lr?"),
+        ([*SFT, "train.learning_rate=1e-4"], "Did you mean train.lr?"),
+        ([*SFT, "train.max_length=5"], "Did you mean data.max_length?"),
+        ([*SFT, "log.wandb.projetc=p"], "Did you mean log.wandb.project?"),
+        ([*GRPO, "rewards=[{name: math, wieght: 2}]"], "Did you mean rewards.weight?"),
+        ([*SFT, "train.batch_size=0"], "train.batch_size is 0; expected greater than 0."),
+        ([*SFT, "train.steps=true"], "train.steps is 'True'; expected a valid integer."),
+        ([*SFT, "train.lr=fast"], "train.lr is 'fast'; expected a valid number."),
+        ([*SFT, "train.lr=.nan"], "train.lr is nan"),
+        ([*SFT, "train.tokens_per_pack=big"], "expected 'auto' or a valid integer."),
+        ([*SFT, "method=stf"], "method is 'stf'; expected 'sft' or"),
+        ([*SFT, "train=5"], "train is a section"),
+        ([*SFT, "data.columns.promt=q"], "data.columns is 'promt'; expected 'messages'"),
+        ([*SFT, "train.steps=3", "train.epochs=1"], "train.steps and train.epochs are both set"),
+        ([*SFT, "rollout.samples=4"], "rollout has no effect with method sft"),
+        ([*SFT, "rewards=[math]"], "rewards has no effect with method sft"),
+        ([*SFT, "eval.every=5"], "eval has no effect without data.eval"),
+        ([*SFT, "train.optimizer=sgd", "train.betas=[0.5, 0.5]"], "train.betas has no effect"),
+        ([*GRPO, "train.min_lr=1e-7"], "train.min_lr has no effect"),
+        ([*GRPO, "grpo.clip=0.3"], "grpo.clip has no effect"),
+        ([*GRPO, "rollout.samples=1"], "rollout.samples is 1"),
+        ([*GRPO, "data.eval=e.jsonl", "eval.samples=4"], "needs eval.temperature"),
+        ([*SFT, "method=grpo"], "method grpo needs rewards"),
+        ([*SFT, "data.encoding=klingon"], "data.encoding: is not an encoding"),
+        ([*SFT, "train.lr"], "Expected key=value"),
+        (["missing.yaml"], "Cannot read the config file missing.yaml"),
+        (["method=sft"], "model is required"),
+        (SFT[:2], "output is required.\ndata.train is required."),
+    ],
+)
+def test_a_mistake_exits_2_and_names_the_setting(command, arguments, message):
+    status, _, err = command("train", *arguments)
+    assert status == 2
+    assert message in err
+
+
+def test_all_mistakes_are_reported_at_once():
+    with pytest.raises(UserError, match=r"(?s)seed is -1.*train\.lr is -1"):
+        Config(method="sft", model="m", seed=-1, train={"lr": -1})
+
+
+def test_overrides_take_yaml_values_over_the_file(tmp_path):
+    file = tmp_path / "lr=1.yaml"
+    text = "method: grpo\r\nmodel: m\r\ntrain: {lr: 1e-5, steps: 9}\r\nrewards: [math]\r\n"
+    file.write_text(text, encoding="utf-8-sig")
+    overrides = ["train={steps: 3}", "lora.rank=4", "train.clip_norm=null", "rewards.0.weight=2"]
+    config = load_config([str(file), *overrides, "data.train=a.jsonl", "data.train.limit=5"])
+    assert (config.train.lr, config.train.steps, config.train.clip_norm) == (1e-5, 3, None)
+    assert (config.lora.rank, config.rewards[0].name, config.rewards[0].weight) == (4, "math", 2)
+    assert (config.data.train[0].path, config.data.train[0].limit) == ("a.jsonl", 5)
+
+
+@pytest.mark.parametrize("text", ["Q: {prompt}", "End with #### and a number.", "{prompt}", "007"])
+def test_free_text_on_the_command_line_stays_text(text):
+    assert load_config([*SFT, f"data.system={text}"]).data.system == text
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {lr: 1}\nmodel: m\ntrain: {steps: 2}\n", "line 3: train is set twice"),
+        ("model: m\n\ttrain: 1\n", "line 2"),
+        ("- a\n", "should hold settings"),
+    ],
+)
+def test_a_bad_file_names_its_line(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config([str(tmp_path / "c.yaml")])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.8, 0.6, 0.4]),
+        ("cosine", [0.5, 1, 1, 0.8828, 0.6, 0.3172]),
+    ],
+)
+def test_schedules(schedule, expected):
+    train = {"steps": 6, "lr": 1, "warmup_steps": 2, "schedule": schedule}
+    train["min_lr"] = 0 if schedule == "constant" else 0.2
+    config = Config(method="sft", model="m", train=train)
+    assert [learning_rate(config, n) for n in range(1, 7)] == pytest.approx(expected, abs=1e-4)
+
+
+def test_every_setting_is_in_the_manual():
+    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/settings.md").read_text("utf-8")))
+    names = list(setting_names(Config))
+    leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
+    assert {name for name in leaves - documented if not name.startswith("data.eval.")} == set()
+
+
+def test_a_mistake_in_the_settings_does_not_wait_for_torch():
+    code = "import sys, trueup.cli; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

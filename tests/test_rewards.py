@@ -1,0 +1,126 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+import tiny
+
+from trueup import UserError
+from trueup.rewards.builtin import Exact, Format, Math, Regex
+
+GSM8K = "She sold 48/2 = <<48/2=24>>24 clips.\n#### 1,072"
+
+
+@pytest.fixture(scope="module")
+def math():
+    with closing(Math(timeout=3)) as reward:
+        yield reward
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer", "score"),
+    [
+        ("24 and 48 make it.\n#### 1072", GSM8K, 1),
+        ("#### 1,072\nHope that helps with 5 more!", GSM8K, 1),
+        ("#### $1072.", GSM8K, 1),
+        ("#### 1072 clips", GSM8K, 1),
+        ("#### 24", GSM8K, 0),
+        ("It is 1072.\n#### 1073", GSM8K, 0),
+        ("#### Step 1\nAdd 3.\nSo \\boxed{1072}, in 2 steps.", GSM8K, 1),
+        ("#### Step 1\nAdd 3. The answer is 1072.", GSM8K, 1),
+        ("\\boxed{5}, no: \\boxed{1072}", GSM8K, 1),
+        ("<think>5</think><answer>1072</answer>", GSM8K, 1),
+        ("\\boxed{0.5}", "So it is $\\boxed{\\frac{1}{2}}$.", 1),
+        ("$\\boxed{(3, \\pi/2)}$", "\\left( 3, \\frac{\\pi}{2} \\right)", 1),
+        ("\\boxed{2\\sqrt{2}}", "\\sqrt{8}", 1),
+        ("\\boxed{8}", "\\sqrt{8}", 0),
+        ("#### -3", -3, 1),
+        ("#### 3", -3, 0),
+        ("", 7, 0),
+        ("7", None, None),
+        ("7", "", None),
+    ],
+)
+def test_math(math, reply, answer, score):
+    assert math([reply], answer=[answer]) == [score]
+
+
+def test_math_survives_an_endless_answer_and_works_from_any_thread(math):
+    replies = ["\\boxed{9^{9^{9^9}}}"] * 2 + ["\\boxed{7}"] * 3
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(math, replies, answer=["7"] * 5).result() == [0, 0, 1, 1, 1]
+
+
+def test_exact_format_and_regex():
+    assert Exact()([" 7\n", "7.", "A", "x"], answer=[7, 7, "a", None]) == [1, 0, 0, None]
+    assert Exact("city", ignore_case=True)(["ROME"], city=["Rome"]) == [1]
+    good = "<think>\na\n</think>\n<answer>b</answer>\n"
+    assert Format()([good, good + "more", good * 2, "<answer>b</answer>"]) == [1, 0, 0, 0]
+    assert Regex(r"#### \d")([tiny.chat("", "so #### 4")[1:], "####"]) == [1, 0]
+
+
+def test_a_function_gets_what_trl_gives_it(train):
+    calls = []
+
+    def spy(prompts, completions, **columns):
+        calls.append(dict(columns, prompts=prompts, completions=completions))
+        return np.zeros(len(prompts))
+
+    chat_row = {"prompt": tiny.chat("Hi"), "level": 3}
+    result = train("grpo", rewards=[spy], data__train=[chat_row])
+    lines = tiny.read_lines(result.output / "rollouts.jsonl")
+    assert calls[0]["prompts"] == [tiny.chat("Hi")] * 4
+    assert calls[0]["level"] == [3] * 4
+    assert calls[0]["completion_ids"] == [line["completion_ids"] for line in lines]
+    assert calls[0]["completions"][0] == [{"role": "assistant", "content": lines[0]["completion"]}]
+    train("grpo", rewards=[spy], data__train=[{"prompt": "Hi"}])
+    assert calls[1]["prompts"] == ["Hi"] * 4
+    assert all(isinstance(completion, str) for completion in calls[1]["completions"])
+
+
+def test_rewards_from_a_file_are_weighted_and_labelled(train, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def fixed(completions, value, **_): return [value] * len(completions)\n"
+        "async def two(prompts): return [2] * len(prompts)\n"
+    )
+    rewards = [
+        {"name": f"{tmp_path}/mine.py:fixed", "args": {"value": 3}, "weight": 0.5},
+        f"{tmp_path}/mine.py:two",
+        {"name": "regex", "args": {"pattern": ""}, "label": "any", "weight": -1},
+    ]
+    (metrics,) = train("grpo", rewards=rewards).metrics
+    assert [metrics[f"reward/{label}/mean"] for label in ("fixed", "two", "any")] == [3, 2, 1]
+    assert metrics["reward/mean"] == 2.5
+
+
+def divides(answer):
+    return [1 / (int(a) - 3) for a in answer]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "message"),
+    [
+        ([divides], r"divides failed on data\.train, row 4 .*ZeroDivisionError.*test_rewards\.py"),
+        ([lambda completions: [1.0]], "should return a list of 20 numbers"),
+        ([lambda completions: completions], "not a number"),
+        ([lambda completions, gold: []], "needs the column gold, but data.train has only"),
+        ([{"name": "exact", "args": {"column": "gold"}}], "exact needs the column gold"),
+        (["maths"], r"Did you mean math\?"),
+        (["regex"], r"the args of regex \(pattern\)"),
+        ([{"name": "regex", "args": {"pattern": "("}}], "the args of regex"),
+        (["format", "format"], "two are labelled format"),
+        (["nowhere.py:f"], r"no file nowhere\.py"),
+        (["json:lods"], r"Did you mean loads\?"),
+        ([lambda completions: [None] * len(completions)], "no completion has a reward"),
+    ],
+)
+def test_a_faulty_reward_is_named(train, rewards, message):
+    with pytest.raises(UserError, match=message):
+        train("grpo", rewards=rewards)
+
+
+def test_grpo_with_math_on_gsm8k_shaped_rows(train, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"question": "How many?", "answer": GSM8K}))
+    (metrics,) = train("grpo", rewards=["math"], data__train=tmp_path / "a.jsonl").metrics
+    assert (metrics["reward/math/mean"], metrics["reward/math/missing"]) == (0, 0)

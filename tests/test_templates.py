@@ -1,0 +1,101 @@
+"""Each trained turn sees exactly the ids that inference would send."""
+
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from tiny import chat
+from transformers import AutoModelForCausalLM
+
+from trueup.data.template import Template
+from trueup.records import Group
+
+PUBLISHED = sorted((Path(__file__).parents[2] / "shared/data/chat-templates").glob("*.jinja"))
+ASK = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+DROPS_OLD_REASONING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+    + ASK
+)
+MERGES_TOOL_RESULTS = (
+    "{% for m in messages %}{% set tool = m.role == 'tool' %}"
+    "{% if not (tool and loop.previtem.role == 'tool') %}<|im_start|>{{ m.role }}\n{% endif %}"
+    "{{ m.content }}{% if not (tool and not loop.last and loop.nextitem.role == 'tool') %}"
+    "<|im_end|>\n{% endif %}{% endfor %}" + ASK
+)
+REASONING = chat("a", "<think>\nhm\n</think>\n\nb", "c", "<think>\nso\n</think>\n\nd")
+
+
+def sequences(tokenizer, messages):
+    template = Template(tokenizer, {tiny.EOS}, use_chat=True)
+    found = template.chat_sequences(messages, 0, None)
+    starts = [s.ids[:i] for s in found for i in s.targets if not s.trained[i - 1]]
+    inference = [
+        tokenizer.apply_chat_template(messages[:i], add_generation_prompt=True)["input_ids"]
+        for i, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
+    assert starts == inference
+    assert all(sequence.ids[-1] == template.end_of_turn for sequence in found)
+    return tiny.show(tokenizer, Group([], found))
+
+
+def test_the_closing_token_is_a_target_though_it_is_the_pad_and_there_is_one_bos():
+    assert sequences(
+        tiny.make_tokenizer("{{ bos_token }}" + tiny.CHATML), chat("a", "b", "c", "d")
+    ) == [
+        "<s><|im_start|>user\na<|im_end|>\n<|im_start|>assistant\n[b<|im_end|>]\n"
+        "<|im_start|>user\nc<|im_end|>\n<|im_start|>assistant\n[d<|im_end|>]"
+    ]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_a_turn():
+    first, second = sequences(tiny.make_tokenizer(DROPS_OLD_REASONING), REASONING)
+    assert first.endswith("assistant\n[<think>\nhm\n</think>\n\nb<|im_end|>]")
+    assert second.endswith("assistant\n[<think>\nso\n</think>\n\nd<|im_end|>]")
+    assert "hm" not in second
+
+
+def test_adjacent_tool_results():
+    results = [{"role": "tool", "content": text} for text in "12"]
+    messages = [*chat("a", "b"), *results, {"role": "assistant", "content": "c"}]
+    (text,) = sequences(tiny.make_tokenizer(MERGES_TOOL_RESULTS), messages)
+    assert text.endswith("tool\n12<|im_end|>\n<|im_start|>assistant\n[c<|im_end|>]")
+
+
+def test_a_token_does_not_merge_across_the_prompts_end():
+    tokenizer = tiny.make_tokenizer(merges=[("Ċ", "Ċ")])
+    assert sequences(tokenizer, chat("a", "\nb"))[0].endswith("assistant\n[\nb<|im_end|>]")
+
+
+def test_where_no_token_closes_a_turn_the_next_turns_opening_is_trained():
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}{% endfor %}" + ASK
+    assert sequences(tiny.make_tokenizer(template), chat("a", "b"))[0].endswith("[b<|im_start|>]")
+
+
+@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("messages", [chat("one", "two", "three", "four"), REASONING])
+def test_published_templates(path, messages):
+    source = path.read_text(encoding="utf-8")
+    tokenizer = tiny.make_tokenizer(source)
+    markers = re.findall(r"<[|\uff5c][^<>{}]+[|\uff5c]>|<(?:start|end)_of_turn>", source)
+    tokenizer.add_tokens([*markers, "<|user|>"], special_tokens=True)
+    shown = "".join(sequences(tokenizer, messages))
+    for message in messages[1::2]:
+        reply = message["content"].removeprefix("<think>\n")
+        assert re.search(rf"{re.escape(reply)}<[^<>]+>\]", shown)
+
+
+def test_an_untrained_end_of_turn_row_is_reported_under_lora(train, tmp_path, capsys):
+    train(lora=True)
+    assert "looks untrained" not in capsys.readouterr().err
+    folder = tiny.make_model(tmp_path / "base", "qwen2")
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        base.lm_head.weight[tiny.TURN_END] = base.lm_head.weight[-1]
+    base.save_pretrained(tmp_path / "copy")
+    (tmp_path / "copy/model.safetensors").replace(tmp_path / "base/model.safetensors")
+    train(model=folder, lora=True)
+    assert "<|im_end|> looks untrained" in capsys.readouterr().err

@@ -1,0 +1,85 @@
+"""Real trackers, offline, read back from their own files."""
+
+import json
+import struct
+import sys
+
+import pytest
+import tiny
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from wandb.proto.wandb_internal_pb2 import Record
+
+import trueup
+from trueup import UserError
+from trueup.run.trackers import TensorBoard
+
+
+def wandb_records(path):
+    """A LevelDB log: 32 KiB blocks of chunks, each with a checksum, a length and a kind."""
+    data, at, parts = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if (left := -at % 32768) in range(1, 7):
+            at += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        parts += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # whole, or the last part
+            yield Record.FromString(parts)
+            parts = b""
+
+
+def wandb_history(folder):
+    history = {}
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
+        for items in (record.history.item for record in wandb_records(path)):
+            row = {i.key or ".".join(i.nested_key): json.loads(i.value_json) for i in items}
+            if row:
+                history[row["_step"]] = row
+    return history
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_every_key_reaches_every_tracker_at_its_step_across_a_resume(configure, interrupt, method):
+    config = configure(
+        method,
+        train__steps=5,
+        data__eval=tiny.PROMPTS,
+        eval__every=2,
+        checkpoint__every=2,
+        log={"wandb": {"project": "p", "name": "n", "mode": "offline"}, "tensorboard": True},
+    )
+    interrupt(config, after=3)
+    result = trueup.train(config)
+
+    history = wandb_history(result.output)
+    board = EventAccumulator(str(result.output / "tensorboard")).Reload()
+    assert list(history) == [line["step"] for line in result.metrics] == list(range(6))
+    for line in result.metrics:
+        assert history[line["step"]].items() >= line.items()
+        for name, value in line.items():
+            logged = [event.value for event in board.Scalars(name) if event.step == line["step"]]
+            assert logged == [pytest.approx(value, rel=1e-5)]
+    assert len({path.name for path in result.output.glob("wandb/offline-run-*/*.wandb")}) == 1
+
+    if method == "grpo":
+        (path,) = result.output.glob(f"wandb/offline-*/files/{history[5]['completions.path']}")
+        table = json.loads(path.read_text(encoding="utf-8"))
+        rollouts = [x for x in tiny.read_lines(result.output / "rollouts.jsonl") if x["step"] == 5]
+        assert table["data"] == [[x[column] for column in table["columns"]] for x in rollouts[:8]]
+
+
+def test_a_tracker_that_fails_mid_run_costs_one_warning(train, monkeypatch, capsys):
+    def broken(*_):
+        raise ConnectionError("gone")
+
+    monkeypatch.setattr(TensorBoard, "log", broken)
+    result = train(train__steps=3, log__tensorboard=True)
+    assert len(result.metrics) == 3
+    assert capsys.readouterr().err.count("warning: TensorBoard failed (gone)") == 1
+
+
+def test_a_missing_tracker_gives_the_install_command(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(UserError, match="pip install wandb"):
+        train(log__wandb=True)
