@@ -43,7 +43,9 @@ def configure(tmp_path, model):
             "data.train": tiny.CONVERSATIONS,
             "train.steps": 1,
         }
-        if method == "grpo":
+        if method in ("reward", "dpo", "kto"):
+            settings["data.train"] = tiny.LABELLED if method == "kto" else tiny.RANKED
+        if method in ("ppo", "grpo", "gpg"):
             settings["data.train"] = tiny.PROMPTS
             settings["rewards"] = [tiny.vowels]
             settings["rollout"] = {"samples": 4, "max_new_tokens": 12}
@@ -90,3 +92,8 @@ def interrupt(monkeypatch):
             trueup.train(config)
 
     return run
+
+
+@pytest.fixture(params=["model", "adapter"])
+def start(request):
+    return request.getfixturevalue(request.param)

@@ -1,10 +1,12 @@
 """The reference: the stock model, one sequence at a time. It shares no code with trueup."""
 
+from itertools import combinations
 from pathlib import Path
 
 import torch
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 
 def load(folder):
@@ -39,19 +41,31 @@ def sft_loss(model, tokenizer_folder, rows, normalize="token"):
 
 def grpo_loss(model, rollouts, normalize="token", temperature=1.0, limit=None, **options):
     """`old` and `reference` are models; without `old` the ratio is taken against `model`."""
-    old, reference = options.get("old", model), options.get("reference")
-    clip = options.get("clip", 0.2)
+    old, reference, preset = (
+        options.get("old", model),
+        options.get("reference"),
+        options.get("preset"),
+    )
+    below, above = options.get("clip", (0.2, 0.2))
     rollouts = [line for line in rollouts if line["reward"] is not None]
     samples = []
-    for line in rollouts:
-        rewards = [other["reward"] for other in rollouts if other["group"] == line["group"]]
-        group = torch.tensor(rewards, dtype=torch.float64)
-        equal = len(set(rewards)) == 1
-        advantage = 0.0 if equal else float((line["reward"] - group.mean()) / (group.std() + 1e-4))
+    for line in filter(options.get("trained"), rollouts):
+        others = [x["reward"] for x in rollouts if x["group"] == line["group"] and x is not line]
+        group = torch.tensor([*others, line["reward"]], dtype=torch.float64)
+        advantage = float(line["reward"] - group.mean())
+        if len(set(group.tolist())) == 1:
+            advantage = 0.0
+        elif preset == "rloo":
+            advantage = line["reward"] - sum(others) / len(others)
+        elif preset != "dr_grpo":
+            advantage /= float(group.std()) + 1e-4
         sequence = line["prompt_ids"], line["completion_ids"], temperature
         now = logprobs(model, *sequence)
-        ratio = (now - logprobs(old, *sequence).detach()).exp()
-        term = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
+        log_ratio = now - logprobs(old, *sequence).detach()
+        ratio = (log_ratio.mean().expand_as(now) if preset == "gspo" else log_ratio).exp()
+        term = -torch.minimum(ratio * advantage, ratio.clamp(1 - below, 1 + above) * advantage)
+        if preset == "cispo":
+            term = -ratio.detach().clamp(max=5) * advantage * now
         if reference:
             gap = logprobs(reference, *sequence).detach() - now
             term = term + options["kl"] * (gap.exp() - gap - 1)
@@ -79,3 +93,116 @@ def gradient(model, loss):
 def relative_error(found, expected):
     assert expected.norm() > 0
     return float((found - expected).norm() / expected.norm())
+
+
+def load_classifier(folder):
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    if not Path(folder, "adapter_config.json").exists():
+        return AutoModelForSequenceClassification.from_pretrained(folder, **options).eval()
+    pad = AutoTokenizer.from_pretrained(folder).pad_token_id
+    return AutoPeftModelForSequenceClassification.from_pretrained(
+        folder, num_labels=1, pad_token_id=pad, is_trainable=True, **options
+    ).eval()
+
+
+def score(classifier, tokenizer, prompt, reply):
+    ids = tokenizer.apply_chat_template([*prompt, {"role": "assistant", "content": reply}])
+    return classifier(input_ids=torch.tensor([ids["input_ids"]])).logits[0, 0]
+
+
+def reply_logprobs(model, tokenizer, prompt, reply):
+    context = tokenizer.apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
+    return logprobs(
+        model, context, tokenizer.encode(reply + "<|im_end|>", add_special_tokens=False)
+    )
+
+
+def mean_over_pairs(rows, term):
+    """`term(prompt, better, worse)`, averaged within each row and then over the rows."""
+    by_row = [
+        torch.stack([term(row["prompt"], *pair) for pair in combinations(row["ranked"], 2)]).mean()
+        for row in rows
+    ]
+    return torch.stack(by_row).mean()
+
+
+def dpo_loss(model, reference, tokenizer, rows, kind, beta=0.1, gamma=0.5, odds_weight=0.1):
+    def term(prompt, better, worse):
+        chosen, rejected = (reply_logprobs(model, tokenizer, prompt, r) for r in (better, worse))
+        old = [reply_logprobs(reference, tokenizer, prompt, r).detach() for r in (better, worse)]
+        if kind == "sigmoid":
+            return -logsigmoid(beta * ((chosen - old[0]).sum() - (rejected - old[1]).sum()))
+        if kind == "hinge":
+            return torch.relu(1 - beta * ((chosen - old[0]).sum() - (rejected - old[1]).sum()))
+        if kind == "ipo":
+            return ((chosen - old[0]).mean() - (rejected - old[1]).mean() - 1 / (2 * beta)) ** 2
+        if kind == "simpo":
+            return -logsigmoid(beta * (chosen.mean() - rejected.mean()) - gamma)
+        odds = [p / (1 - p) for p in (chosen.mean().exp(), rejected.mean().exp())]
+        return -chosen.mean() - odds_weight * logsigmoid((odds[0] / odds[1]).log())
+
+    return mean_over_pairs(rows, term)
+
+
+def kto_loss(model, reference, tokenizer, rows, beta, bad_weight):
+    def log_ratio(prompt, reply):
+        now, old = (reply_logprobs(m, tokenizer, prompt, reply).sum() for m in (model, reference))
+        return now - old.detach()
+
+    shifted = zip(rows, rows[1:] + rows[:1], strict=True)
+    z = torch.stack([log_ratio(a["prompt"], b["completion"]) for a, b in shifted]).mean()
+    z = z.detach().clamp(min=0)
+    terms = []
+    for row in rows:
+        r = log_ratio(row["prompt"], row["completion"])
+        good, bad = 1 - torch.sigmoid(beta * (r - z)), 1 - torch.sigmoid(beta * (z - r))
+        terms.append(good if row["label"] else bad_weight * bad)
+    return torch.stack(terms).mean(), z
+
+
+def gpg_loss(model, rollouts):
+    groups = {}
+    for line in rollouts:
+        groups.setdefault(line["group"], []).append(line["reward"])
+    alpha = len(groups) / sum(len(set(rewards)) > 1 for rewards in groups.values())
+    samples = []
+    for line in rollouts:
+        advantage = line["reward"] - sum(groups[line["group"]]) / len(groups[line["group"]])
+        samples.append(
+            -alpha * advantage * logprobs(model, line["prompt_ids"], line["completion_ids"])
+        )
+    return average(samples, "token")
+
+
+def ppo_loss(now, old, reference, rollouts, kl, gamma=1.0, lam=0.95, clip=0.2, whiten=False):
+    """`now` and `old` are each (policy, values), where `values(ids)` gives one a position."""
+
+    def outputs(pair, line):
+        prompt, completion = line["prompt_ids"], line["completion_ids"]
+        values = pair[1](torch.tensor([prompt + completion]))[len(prompt) - 1 : -1]
+        return logprobs(pair[0], prompt, completion), values
+
+    scores = torch.tensor([line["reward"] for line in rollouts])
+    scores = (scores - scores.mean()) / scores.std() if whiten else scores
+    with torch.no_grad():
+        before, raw = [outputs(old, line) for line in rollouts], []
+        for line, reward, (logp, values) in zip(rollouts, scores, before, strict=True):
+            rewards = -kl * (logp - logprobs(reference, line["prompt_ids"], line["completion_ids"]))
+            rewards[-1] += reward
+            deltas = rewards + gamma * torch.cat([values[1:], torch.zeros(1)]) - values
+            decay = (gamma * lam) ** torch.arange(len(deltas))
+            raw.append(
+                torch.stack([deltas[t:] @ decay[: len(deltas) - t] for t in range(len(deltas))])
+            )
+    old_logp, old_values = map(torch.cat, zip(*before, strict=True))
+    logp, values = map(torch.cat, zip(*(outputs(now, line) for line in rollouts), strict=True))
+    raw = torch.cat(raw)
+    advantage, returns, ratio = (
+        (raw - raw.mean()) / raw.std(),
+        raw + old_values,
+        (logp - old_logp).exp(),
+    )
+    policy = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - clip, 1 + clip))
+    held = torch.clamp(values, old_values - 0.2, old_values + 0.2)
+    value = 0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2)
+    return (policy + 0.1 * value).mean()

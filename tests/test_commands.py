@@ -42,11 +42,17 @@ def test_every_example_trains(command, path, model, tmp_path):
     """With a tiny model, and local rows in place of a hub dataset."""
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     config = load_config([str(path)])
+    if any(reward.model for reward in config.rewards):
+        chained = command(
+            "train", "examples/smollm2-reward.yaml", f"model={model}", "train.epochs=0.1"
+        )
+        assert chained[0] == 0
     small = [f"model={model}", "train.steps=1", "train.epochs=null", "train.batch_size=2"]
     if config.is_rl:
-        small.append("rollout.max_new_tokens=4")
+        small += ["rollout.max_new_tokens=4", "rollout.samples=2"]
     if not (ROOT / config.data.train[0].path).exists():
+        small += ["data.max_length=null"]
         small += [f"data.{name}=examples/data/sums-{name}.jsonl" for name in ("train", "eval")]
     status, _, err = command("train", path, *small)
     assert status == 0, err
-    assert len(tiny.read_lines(tmp_path / config.output / "metrics.jsonl")) == 2
+    assert tiny.read_lines(tmp_path / config.output / "metrics.jsonl")[-1]["step"] == 1

@@ -30,7 +30,7 @@ GRPO = [*SFT, "method=grpo", "rewards=[math]"]
         ([*SFT, "train.lr=fast"], "train.lr is 'fast'; expected a valid number."),
         ([*SFT, "train.lr=.nan"], "train.lr is nan"),
         ([*SFT, "train.tokens_per_pack=big"], "expected 'auto' or a valid integer."),
-        ([*SFT, "method=stf"], "method is 'stf'; expected 'sft' or"),
+        ([*SFT, "method=stf"], "method is 'stf'; expected 'sft', "),
         ([*SFT, "train=5"], "train is a section"),
         ([*SFT, "data.columns.promt=q"], "data.columns is 'promt'; expected 'messages'"),
         ([*SFT, "train.steps=3", "train.epochs=1"], "train.steps and train.epochs are both set"),

@@ -1,30 +1,10 @@
-"""One step of plain SGD at a rate of 1 moves the weights by exactly the gradient."""
+"""SFT and GRPO, the optimizer and 16-bit training, against the naive reference."""
 
 import naive
 import pytest
 import tiny
 import torch
-
-SGD = {"train__optimizer": "sgd", "train__lr": 1.0, "train__clip_norm": None}
-PACK_SIZES = [1, 90, 100_000]
-
-
-def assert_took_gradient(result, start, loss, tolerance=1e-4):
-    expected = naive.gradient(start, loss)
-    moved = naive.weights(start) - naive.weights(naive.load(result.model))
-    assert naive.relative_error(moved, expected) < tolerance
-    assert result.metrics[-1]["grad_norm"] == pytest.approx(float(expected.norm()), rel=tolerance)
-    assert result.metrics[-1]["loss"] == pytest.approx(loss.item(), abs=10 * tolerance)
-
-
-def rollouts(result, step=1):
-    lines = tiny.read_lines(result.output / "rollouts.jsonl")
-    return [line for line in lines if line["step"] == step]
-
-
-@pytest.fixture(params=["model", "adapter"])
-def start(request):
-    return request.getfixturevalue(request.param)
+from steps import PACK_SIZES, SGD, assert_took_gradient, rollouts
 
 
 @pytest.mark.parametrize("pack", PACK_SIZES)
@@ -111,10 +91,10 @@ def test_kl_is_taken_against_the_starting_model(train, start):
 
 def test_a_second_update_clips_against_the_sampling_policy(train, start):
     one = train("grpo", model=start, **SGD)
-    two = train("grpo", model=start, grpo={"updates": 2, "clip": 0.1}, **SGD)
+    two = train("grpo", model=start, grpo={"epochs": 2, "clip": 0.1}, **SGD)
     assert two.metrics[0]["policy/clip_fraction"] > 0
     stock = naive.load(one.model)
-    loss = naive.grpo_loss(stock, rollouts(two), old=naive.load(start), clip=0.1)
+    loss = naive.grpo_loss(stock, rollouts(two), old=naive.load(start), clip=(0.1, 0.1))
     moved = naive.weights(stock) - naive.weights(naive.load(two.model))
     assert naive.relative_error(moved, naive.gradient(stock, loss)) < 1e-4
 

@@ -7,7 +7,7 @@ import pytest
 import tiny
 
 from trueup import UserError
-from trueup.rewards.builtin import Exact, Format, Math, Regex
+from trueup.rewards.builtin import Exact, Format, Length, Math, Regex, Repetition, TagCount
 
 GSM8K = "She sold 48/2 = <<48/2=24>>24 clips.\n#### 1,072"
 
@@ -58,6 +58,17 @@ def test_exact_format_and_regex():
     good = "<think>\na\n</think>\n<answer>b</answer>\n"
     assert Format()([good, good + "more", good * 2, "<answer>b</answer>"]) == [1, 0, 0, 0]
     assert Regex(r"#### \d")([tiny.chat("", "so #### 4")[1:], "####"]) == [1, 0]
+
+
+def test_tag_count_repetition_and_length():
+    assert TagCount()(["<think>a</think><answer>b</answer>", "<think><think></answer>"]) == [
+        1,
+        0.25,
+    ]
+    assert Repetition(n=2)(["a b A b a", "a b c", "好好好", ""]) == [-0.5, 0, -0.5, 0]
+    texts = ["one two, three 4 五", "word " * 10, "a b", "word " * 16, "", "a"]
+    assert Length()(texts, length=[4, 4, 4, 4, 4, None]) == [1, 0.5, 0.5, 0, 0, None]
+    assert Length(target=2)(["a b"]) == [1]
 
 
 def test_a_function_gets_what_trl_gives_it(train):

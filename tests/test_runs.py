@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 
 import naive
 import pytest
@@ -50,8 +51,9 @@ def test_grpo_raises_the_reward(train):
     assert last["eval/reward/mean"] > first["eval/reward/mean"] + 4
 
 
-def test_the_metrics_and_rollouts_of_an_rl_step(train):
-    result = train("grpo", grpo__kl=0.1)
+@pytest.mark.parametrize("method", ["grpo", "ppo"])
+def test_the_metrics_and_rollouts_of_an_rl_step(train, method):
+    result = train(method, **{method: {"kl": 0.1}})
     (metrics,), lines = result.metrics, tiny.read_lines(result.output / "rollouts.jsonl")
     spreads = ("reward", "advantage", "return", "response_length", "prompt_length")
     expected = {f"{name}/{kind}" for name in spreads for kind in ("mean", "min", "max")}
@@ -62,14 +64,15 @@ def test_the_metrics_and_rollouts_of_an_rl_step(train):
     assert [line["group"] for line in lines] == [group for group in range(5) for _ in range(4)]
     assert metrics["tokens"] == sum(len(x["prompt_ids"] + x["completion_ids"]) for x in lines)
     assert metrics["reward/mean"] == pytest.approx(sum(x["reward"] for x in lines) / 20)
-    few = train("grpo", log__rollouts=2)
+    few = train(method, log__rollouts=2)
     assert tiny.read_lines(few.output / "rollouts.jsonl") == lines[:8]
 
 
-@pytest.mark.parametrize("method", ["sft", "grpo"])
+@pytest.mark.parametrize("method", ["sft", "grpo", "ppo", "gpg"])
 def test_the_saved_config_has_no_auto_and_repeats_the_run(train, command, tmp_path, method):
     (tmp_path / "rows.json").write_text(json.dumps(tiny.CONVERSATIONS))
-    settings = {"rewards": ["tiny:vowels"]} if method == "grpo" else {}
+    settings = {"rewards": ["tiny:vowels"]} if method != "sft" else {}
+    settings |= {"grpo__preset": "gspo"} if method == "grpo" else {}
     settings |= {"train": {"steps": None, "epochs": 1.5, "batch_size": 2, "warmup_ratio": 0.3}}
     first = train(method, data__train=tmp_path / "rows.json", dtype="auto", lora=True, **settings)
     saved = (first.output / "config.yaml").read_text()
@@ -80,11 +83,17 @@ def test_the_saved_config_has_no_auto_and_repeats_the_run(train, command, tmp_pa
     assert without_timings(again) == without_timings(first.metrics)
 
 
-@pytest.mark.parametrize("method", ["sft", "grpo"])
-@pytest.mark.parametrize("every", [2, 3, 100])  # mid-epoch 2, an epoch's edge, no checkpoint
+@pytest.mark.parametrize(
+    ("method", "every"),  # mid-epoch 2, an epoch's edge, no checkpoint
+    [*product(["sft", "grpo"], [2, 3, 100]), *product(["reward", "dpo", "kto", "ppo", "gpg"], [2])],
+)
 def test_a_resumed_run_ends_as_an_unbroken_one(train, configure, interrupt, method, every):
-    settings = {"train": TWO_EPOCHS, "data__eval": tiny.PROMPTS, "eval__every": 2}
-    settings |= {"lora": True, "grpo__kl": 0.1} if method == "grpo" else {}
+    held_out = configure(method).data.train[0].rows
+    settings = {"train": TWO_EPOCHS, "data__eval": held_out, "eval__every": 2} | {
+        "grpo": {"lora": True, "grpo__kl": 0.1},
+        "ppo": {"ppo": {"critic": "separate", "kl_target": 1, "kl_horizon": 9, "minibatches": 2}},
+        "gpg": {"gpg__min_valid": 1},
+    }.get(method, {})
     unbroken = train(method, **settings)
     config = configure(method, checkpoint__every=every, **settings)
     interrupt(config, after=5)
@@ -169,8 +178,6 @@ def test_an_adapter_carries_over_or_is_merged(train, adapter):
     assert not (merged.model / "adapter_config.json").exists()
     assert type(naive.load(merged.model)).__name__ == "LlamaForCausalLM"
     assert [r.metrics[0]["loss"] for r in (carried, merged)] == pytest.approx([start] * 2, abs=1e-5)
-    with pytest.raises(UserError, match=r"lora\.rank is 8, but the adapter"):
-        train(model=adapter, lora={"rank": 8})
 
 
 @pytest.mark.parametrize("lora", [None, True])

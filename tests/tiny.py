@@ -97,6 +97,16 @@ CONVERSATIONS = [
     {"messages": chat("Say something long.", "word " * 40)},
     {"messages": chat("Say yes.", "Yes, 是的")},
 ]
+RANKED = [
+    {"prompt": chat("Say yes."), "ranked": ["Yes", "No, never, not at all, no."]},
+    {"prompt": chat("Count."), "ranked": ["1 2 3 4 5 6 7 8 9", "1 2 4", "1", "Blue"]},
+    {"prompt": chat("Say hi.", "Hi", "Again."), "ranked": ["Hi again", "Hi"]},
+]
+LABELLED = [
+    {"prompt": row["prompt"], "completion": reply, "label": rank == 0}
+    for row in RANKED
+    for rank, reply in enumerate(row["ranked"][:3])
+]
 PROMPTS = [{"prompt": chat(f"Question {'?' * n}"), "answer": str(n)} for n in range(5)]
 
 

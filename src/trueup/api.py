@@ -1,4 +1,4 @@
-"""`train` and `evaluate`."""
+"""`train`, `evaluate` and `export`."""
 
 import uuid
 from collections.abc import Iterator
@@ -10,16 +10,19 @@ from typing import Any
 import torch
 
 from trueup import loop
+from trueup.atomic import written_whole
 from trueup.config import Config
 from trueup.errors import UserError, note
 from trueup.job import Job
-from trueup.model.save import save_model
+from trueup.model.export import export
 from trueup.optimizer import Optimizer
 from trueup.records import Metrics
 from trueup.run.checkpoints import Checkpoints
-from trueup.run.folder import RunFolder, written_whole
+from trueup.run.folder import RunFolder
 from trueup.run.sinks import Sinks
 from trueup.run.trackers import check_installed
+
+__all__ = ["Result", "evaluate", "export", "train"]
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,10 @@ def _train(job: Job, folder: RunFolder, identity: dict[str, str]) -> None:
         f"{config.method} on {len(job.batches.groups):,} rows for {config.train.steps:,} steps: "
         f"{environment['trained_parameters']:,} parameters, {config.dtype}, on {job.device}."
     )
-    optimizer = Optimizer(method.policy.trainable, config)
-    checkpoints = Checkpoints(folder.checkpoints, config.checkpoint.keep, optimizer, job.batches)
+    optimizer = Optimizer(method.trainable, config)
+    checkpoints = Checkpoints(
+        folder.checkpoints, config.checkpoint.keep, optimizer, job.batches, method.state
+    )
     steps_done = checkpoints.restore_newest()
     folder.rewind_logs(steps_done)
     with Sinks(folder, config, job.source.tokenizer, identity["run_id"], steps_done) as sinks:
@@ -69,7 +74,7 @@ def _train(job: Job, folder: RunFolder, identity: dict[str, str]) -> None:
             steps_done
         )
         with written_whole(folder.model) as path:
-            save_model(method.policy, job.source, job.template.stop_ids, path)
+            job.save(method, path)
     note(f"Saved the model in {folder.model}.")
 
 

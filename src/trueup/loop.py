@@ -2,9 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 from trueup.config import Config
 from trueup.data.batches import Batches
@@ -16,6 +14,7 @@ from trueup.run.checkpoints import Checkpoints
 from trueup.run.sinks import Sinks
 
 MAX_SKIPPED_IN_A_ROW = 3
+HEADLINES = ("loss", "accuracy", "reward/mean")
 
 
 @dataclass
@@ -24,7 +23,7 @@ class Loop:
     method: Method
     optimizer: Optimizer
     batches: Batches
-    held_out: list[Group]
+    held_out: dict[str, list[Group]]
     checkpoints: Checkpoints
     sinks: Sinks
 
@@ -37,38 +36,27 @@ class Loop:
             if self.held_out and (step == last or _is_due(step, self.config.eval.every)):
                 metrics |= evaluate(self.method, self.held_out)
             self.sinks.log(metrics, groups)
-            skipped = skipped + 1 if metrics["skipped"] else 0
+            skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
             if skipped:
-                _report_skipped(metrics, give_up=skipped == min(MAX_SKIPPED_IN_A_ROW, last))
+                _report_not_finite(step, give_up=skipped == min(MAX_SKIPPED_IN_A_ROW, last))
             elif _is_due(step, self.config.checkpoint.every):
                 self.checkpoints.save(step)
 
     def _step(self, step: int) -> tuple[Metrics, list[Group]]:
         lr = learning_rate(self.config, step)
-        metrics: Metrics = {"step": step, "lr": lr}
+        metrics: Metrics = {"step": step, "lr": lr, "loss": 0.0, "grad_norm": 0.0}
         with timed(metrics, "all"):
-            groups, prepared = self.method.prepare(next(self.batches), step)
+            groups, prepared = self.method.prepare(self.batches, step)
             with timed(metrics, "update"):
-                results = [self._update(update, lr) for update in self.method.updates(groups)]
+                results = [self._update(update, lr) for update in self.method.updates(groups, step)]
         for name in results[0] if results else ():
             metrics[name] = statistics.fmean(result[name] for result in results)
-        metrics["skipped"] = int(not math.isfinite(metrics.get("grad_norm", math.nan)))
+        metrics["skipped"] = int(not (results and math.isfinite(metrics["grad_norm"])))
         metrics |= {"tokens": count_tokens(groups), "epoch": self.batches.epoch}
         return metrics | prepared, groups
 
     def _update(self, groups: list[Group], lr: float) -> Metrics:
-        """Gradients add up over packs: each target's weight was fixed before packing."""
-        sums: dict[str, Any] = defaultdict(float)  # tensors, so that no pack waits for the device
-        counts: dict[str, int] = defaultdict(int)
-        for pack in self.method.packs(groups):
-            loss = self.method.loss(pack)
-            self.optimizer.backward(loss.value)
-            for name, values in ({"loss": loss.value} | loss.sums | loss.means).items():
-                sums[name] += values.detach().sum()
-            for name, values in loss.means.items():
-                counts[name] += len(values)
-        metrics = {name: float(total) / counts.get(name, 1) for name, total in sums.items()}
-
+        metrics = self.method.add_up(groups, self.optimizer.backward)
         loss_is_finite = math.isfinite(metrics["loss"])
         metrics["grad_norm"] = self.optimizer.step(lr, loss_is_finite)
         overflowed = loss_is_finite and not math.isfinite(metrics["grad_norm"])
@@ -77,23 +65,28 @@ class Loop:
         return metrics
 
 
-def evaluate(method: Method, groups: list[Group]) -> Metrics:
-    return {f"eval/{name}": value for name, value in method.evaluate(groups).items()}
+def evaluate(method: Method, sets: dict[str, list[Group]]) -> Metrics:
+    """Named sets each get a prefix, and the plain headlines are the means over them."""
+    results = {name: method.evaluate(groups) for name, groups in sets.items()}
+    metrics = {}
+    for key in HEADLINES:
+        if values := [result[key] for result in results.values() if key in result]:
+            metrics[f"eval/{key}"] = statistics.fmean(values)
+    for name, result in results.items():
+        prefix = f"eval/{name}/" if name else "eval/"
+        metrics |= {prefix + key: value for key, value in result.items()}
+    return metrics
 
 
 def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _report_skipped(metrics: Metrics, give_up: bool) -> None:
-    if "loss" in metrics:
-        cause = "the loss or the gradient is not finite"
-        advice = "Lower train.lr; or, with dtype float16, use bfloat16 or float32."
-    else:
-        cause, advice = "no completion has a reward", "Check the rewards and their columns."
+def _report_not_finite(step: int, give_up: bool) -> None:
+    cause = "the loss or the gradient is not finite"
     if give_up:
         raise UserError(
-            f"Stopped at step {metrics['step']}: {cause}, step after step. "
-            f"Checkpoints are as they were. {advice}"
+            f"Stopped at step {step}: {cause}, step after step. Checkpoints are as they were. "
+            "Lower train.lr; or, with dtype float16, use bfloat16 or float32."
         )
-    warn(f"Step {metrics['step']} was skipped: {cause}.")
+    warn(f"Step {step} was skipped: {cause}.")

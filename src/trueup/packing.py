@@ -45,11 +45,22 @@ class Pack:
 
     def per_completion(self, value: Callable[[Completion], float]) -> Tensor:
         """[N]: each completion's value, repeated for its targets."""
-        return self._floats([value(completion) for completion in self.completions])[self.owner]
+        return self.of_completions(value)[self.owner]
+
+    def of_completions(self, value: Callable[[Completion], float]) -> Tensor:
+        """[S]."""
+        return self._floats([value(completion) for completion in self.completions])
 
     def per_target(self, values: Callable[[Completion], list[float]]) -> Tensor:
         """[N]: the completions' lists, end to end."""
         return self._floats([x for completion in self.completions for x in values(completion)])
+
+    def sum_by_completion(self, values: Tensor) -> Tensor:
+        """[N] to [S]."""
+        return values.new_zeros(len(self.completions)).index_add(0, self.owner, values)
+
+    def mean_by_completion(self, values: Tensor) -> Tensor:
+        return self.sum_by_completion(values) / self.sum_by_completion(torch.ones_like(values))
 
     def by_completion(self, values: Tensor) -> Iterator[tuple[Completion, list[float]]]:
         """The reverse of `per_target`."""
@@ -61,10 +72,12 @@ class Pack:
         return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
 
 
-def make_packs(groups: list[Group], budget: int, device: torch.device) -> Iterator[Pack]:
+def make_packs(
+    groups: list[Group], budget: int, device: torch.device, keep_whole: bool = False
+) -> Iterator[Pack]:
     """Packs of even size and at most `budget` tokens. A longer sequence gets one to itself."""
-    pieces = [piece for group in groups for piece in _split(group, budget)]
-    pieces.sort(key=_size, reverse=True)
+    pieces = groups if keep_whole else [part for g in groups for part in _split(g, budget)]
+    pieces = sorted(pieces, key=_size, reverse=True)
     opening = len(_opening(pieces))  # takes room once a pack
     sizes, room = [_size(piece) - opening for piece in pieces], max(1, budget - opening)
     count = math.ceil(sum(min(size, room) for size in sizes) / room)
@@ -107,7 +120,7 @@ def lay_out(groups: list[Group], device: torch.device) -> Pack:
             append(rest + fed if alone else fed, context)
             start = len(ids) - len(fed)
             read += [start + index - 1 if index else prompt_end for index in indices]
-            targets += [completion.ids[index] for index in indices]
+            targets += [0] if completion.scored else [completion.ids[index] for index in indices]
             counts.append(len(indices))
 
     owner = [index for index, count in enumerate(counts) for _ in range(count)]

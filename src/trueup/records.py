@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
+Content = str | list[Message]
 Metrics = dict[str, float]
 
 
@@ -13,8 +14,10 @@ class Row:
     """One record of the user's data, before tokens."""
 
     origin: str  # such as "train.jsonl, line 7"
-    prompt: str | list[Message]
-    reply: str | list[Message] | None
+    prompt: Content
+    reply: Content | None
+    worse_replies: list[Content] = field(default_factory=list)  # better ones first
+    is_good: bool | None = None  # KTO's label
     tools: list[dict[str, Any]] | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # handed to rewards
 
@@ -25,9 +28,10 @@ class Completion:
 
     ids: list[int]
     trained: list[bool] | None = None  # None: every token is a target
+    scored: bool = False  # in place of targets, a reward model reads its last token
     weight: float = 0.0  # of each of its targets in the update's loss
 
-    # Set in RL.
+    # Set by the methods that need them.
     text: str = ""
     finished: bool = True  # False: cut off at the token limit
     entropy: float = 0.0  # summed over its tokens
@@ -37,10 +41,15 @@ class Completion:
     rewards: dict[str, float | None] = field(default_factory=dict)  # by label, unweighted
     reward: float | None = None
     advantage: float = 0.0
+    token_advantages: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)  # the critic's, before any update
+    returns: list[float] = field(default_factory=list)
 
     @property
     def targets(self) -> list[int]:
         """The indices into `ids` of the tokens that are trained."""
+        if self.scored:
+            return [len(self.ids)]  # where the next token would be predicted
         if self.trained is None:
             return list(range(len(self.ids)))
         return [index for index, trained in enumerate(self.trained) if trained]

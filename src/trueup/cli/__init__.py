@@ -47,6 +47,16 @@ def evaluate(settings: Settings = None) -> None:
 
 
 @app.command()
+def export(
+    run: Annotated[str, typer.Argument(help="A run, or a model or adapter folder.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new folder.")],
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
+) -> None:
+    """Write a merged model that loads alone, and check it against the run's."""
+    trueup.export(run, folder, dtype)
+
+
+@app.command()
 def demo(settings: Settings = None) -> None:
     """SFT, then GRPO, of a small model on a generated task."""
     from trueup.cli.demo_run import run_demo

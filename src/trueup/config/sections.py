@@ -39,7 +39,11 @@ Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 OneOrMany = BeforeValidator(_as_list)
 Switch = BeforeValidator(_switch)  # `true` stands for a section with its defaults
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Column = Literal["messages", "prompt", "completion", "text", "system", "tools", "answer"]
+Share = Annotated[float, Field(ge=0, le=1)]
+Column = Literal[
+    "messages", "prompt", "completion", "text", "system", "tools", "answer",
+    "chosen", "rejected", "ranked", "label",
+]  # fmt: skip
 
 
 class Section(BaseModel):
@@ -72,6 +76,7 @@ class Source(Section):
     subset: Text | None = None
     split: Text | None = None
     limit: PositiveInt | None = None
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None  # of an evaluation set
     rows: Any = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")
@@ -91,6 +96,9 @@ class Source(Section):
 
 
 def _as_sources(value: Any) -> Any:
+    if isinstance(value, dict) and not value.keys() & Source.model_fields.keys():  # named sets
+        sets = ((name, source) for name in value for source in _as_sources(value[name]))
+        return [Source._shorthand(source) | {"name": name} for name, source in sets]  # type: ignore[operator]
     if not isinstance(value, list | tuple):
         return [] if value is None else [value]
     is_row = [
@@ -118,6 +126,13 @@ class Data(Section):
     overlong: Literal["error", "drop", "truncate"] = "error"
     shuffle: bool = True
 
+    @field_validator("train")
+    @classmethod
+    def _unnamed(cls, sources: list[Source]) -> list[Source]:
+        if any(source.name for source in sources):
+            raise ValueError("takes a path, or a list of them; only evaluation sets have names")
+        return sources
+
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, encoding: str) -> str:
@@ -140,7 +155,7 @@ class Train(Section):
     min_lr: NonNegativeFloat = 0.0
     schedule: Literal["constant", "linear", "cosine"] | None = None
     warmup_steps: NonNegativeInt | None = None
-    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    warmup_ratio: Share | None = None
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = 1.0
     normalize: Literal["token", "sample", "constant"] = "token"
@@ -156,7 +171,7 @@ class Train(Section):
 
 
 class Rollout(Section):
-    samples: Annotated[int, Field(ge=2)] = 8
+    samples: PositiveInt | None = None  # 8; in PPO 1
     max_new_tokens: PositiveInt = 512
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -165,7 +180,8 @@ class Rollout(Section):
 
 
 class Reward(Section):
-    name: Text | Callable[..., Any]
+    name: Text | Callable[..., Any] | None = None
+    model: Text | None = None
     weight: float = 1.0
     args: dict[str, Any] = {}
     label: Text | None = None
@@ -175,11 +191,11 @@ class Reward(Section):
     def _shorthand(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str) or callable(value) else value
 
-
-class Grpo(Section):
-    clip: PositiveFloat = 0.2
-    kl: NonNegativeFloat = 0.0
-    updates: PositiveInt = 1
+    @model_validator(mode="after")
+    def _names_one_thing(self) -> "Reward":
+        if (self.name is None) == (self.model is None):
+            raise ValueError("each needs either a name or a model")
+        return self
 
 
 class Eval(Section):

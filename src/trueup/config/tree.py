@@ -5,18 +5,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationError
 
+from trueup.config import methods as m
 from trueup.config import sections as s
 from trueup.config.messages import explain
 from trueup.errors import UserError
 
 RL_SETTINGS = ("rollout", "rewards", "eval.samples", "eval.temperature", "log.rollouts")
-DEFAULT_LR = {"sft": (2e-5, 2e-4), "grpo": (1e-6, 1e-5)}  # in full, under LoRA
+RL_METHODS = ("ppo", "grpo", "gpg")
+METHOD_SECTIONS = ("dpo", "kto", *RL_METHODS)
+DEFAULT_LR = {"sft": 2e-5, "reward": 1e-5}  # else 1e-6; and ten times that under LoRA
 
 
 class Config(s.Section):
     """Every setting of a job. A mistake raises `UserError`."""
 
-    method: Literal["sft", "grpo"]
+    method: Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "gpg"]
     model: s.Text
     revision: s.Text | None = None
     output: s.Text | None = None
@@ -28,7 +31,11 @@ class Config(s.Section):
     train: s.Train = s.Train()
     rollout: s.Rollout = s.Rollout()
     rewards: Annotated[list[s.Reward], s.OneOrMany] = []
-    grpo: s.Grpo = s.Grpo()
+    dpo: m.Dpo = m.Dpo()
+    kto: m.Kto = m.Kto()
+    ppo: m.Ppo = m.Ppo()
+    grpo: m.Grpo = m.Grpo()
+    gpg: m.Gpg = m.Gpg()
     eval: s.Eval = s.Eval()
     checkpoint: s.Checkpoint = s.Checkpoint()
     log: s.Log = s.Log()
@@ -45,18 +52,24 @@ class Config(s.Section):
         ]
         if self.is_rl and not self.rewards:
             problems.append(f"method {self.method} needs rewards, such as rewards=[math].")
-        if not self.is_rl and self.train.normalize == "constant":
+        if self.method in ("grpo", "gpg") and self.samples == 1:
+            problems.append(f"rollout.samples is 1, but {self.method} compares a prompt's samples.")
+        if self.method == "sft" and self.train.normalize == "constant":
             problems.append("train.normalize: constant is for RL. Use token or sample.")
         if problems:
             raise UserError("\n".join(problems))
 
     @property
     def is_rl(self) -> bool:
-        return self.method == "grpo"
+        return self.method in RL_METHODS
+
+    @property
+    def samples(self) -> int:
+        return self.rollout.samples or (1 if self.method == "ppo" else 8)
 
     @property
     def lr(self) -> float:
-        default = DEFAULT_LR[self.method][self.lora is not None]
+        default = float(f"{DEFAULT_LR.get(self.method, 1e-6) * (10 if self.lora else 1):g}")
         return default if self.train.lr is None else self.train.lr
 
     @property
@@ -73,17 +86,30 @@ class Config(s.Section):
         idle = {}
         if not self.data.eval:
             idle["eval"] = "without data.eval"
+        others = [name for name in METHOD_SECTIONS if name != self.method]
         if not self.is_rl:
-            idle |= dict.fromkeys((*RL_SETTINGS, "grpo"), f"with method {self.method}")
+            others += RL_SETTINGS if self.method == "sft" else [*RL_SETTINGS, "train.normalize"]
+        idle |= dict.fromkeys(others, f"with method {self.method}")
+        if self.method in METHOD_SECTIONS:
+            own = getattr(self.with_preset(), self.method).idle_settings()
+            idle |= {f"{self.method}.{name}": reason for name, reason in own.items()}
         if self.train.optimizer == "sgd":
             idle["train.betas"] = "with train.optimizer sgd"
         if self.schedule == "constant":
             idle["train.min_lr"] = "with a constant train.schedule"
         if self.checkpoint.every is None:
             idle["checkpoint.keep"] = "when checkpoint.every is null"
-        if self.is_rl and self.grpo.updates == 1:
-            idle["grpo.clip"] = "with one update a rollout (grpo.updates), where the ratio is 1"
         return idle
+
+    def with_preset(self) -> "Config":
+        """Fills in what `grpo.preset` stands for. A setting that the user gave wins."""
+        preset = m.GRPO_PRESETS[self.grpo.preset] if self.grpo.preset else {}
+        changes = {}
+        for name, value in preset.items():
+            section, _, key = name.partition(".")
+            if key not in getattr(self, section).model_fields_set:
+                changes[name] = value
+        return self.replace(changes)
 
     def replace(self, changes: dict[str, Any]) -> "Config":
         """A copy with some settings, named with dots, changed. For values that trueup works out."""
@@ -100,7 +126,7 @@ class Config(s.Section):
         plain = self.model_dump(mode="json", exclude={"rewards"})
         plain["rewards"] = [
             reward.model_dump(mode="json", exclude={"name"}, fallback=_describe)
-            | {"name": _describe(reward.name)}
+            | {"name": reward.name and _describe(reward.name)}
             for reward in self.rewards
         ]
         for source in plain["data"]["train"] + plain["data"]["eval"]:

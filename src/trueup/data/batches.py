@@ -19,6 +19,9 @@ class Batches:
         self.drawn = 0
         self._order, self._order_epoch = np.arange(len(groups)), -1
 
+    def __iter__(self) -> "Batches":
+        return self
+
     def __next__(self) -> list[Group]:
         epoch, batch = divmod(self.drawn, self.per_epoch)
         if self.shuffle and epoch != self._order_epoch:
@@ -36,6 +39,6 @@ class Batches:
         digest = hashlib.sha256()
         for group in self.groups:
             targets = [(completion.ids, completion.trained) for completion in group.completions]
-            answer = group.row and group.row.columns.get("answer")
+            answer = group.row and (group.row.columns.get("answer"), group.row.is_good)
             digest.update(repr((group.prompt, targets, answer)).encode())
         return digest.hexdigest()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from trueup.config import Config
 from trueup.errors import UserError, warn
-from trueup.records import Completion, Group
+from trueup.records import Group
 
 
 def length_of(group: Group, config: Config) -> int:
@@ -67,5 +67,10 @@ def _truncate(group: Group, limit: int, config: Config) -> Group:
     if config.is_rl:  # a prompt keeps its end, which asks for the reply
         return replace(group, prompt=group.prompt[config.rollout.max_new_tokens - limit :])
     room = max(0, limit - len(group.prompt))
-    cut = (Completion(c.ids[:room], c.trained and c.trained[:room]) for c in group.completions)
-    return replace(group, completions=[completion for completion in cut if completion.targets])
+    cut = [
+        replace(c, ids=c.ids[:room], trained=c.trained and c.trained[:room])
+        for c in group.completions
+    ]
+    kept = [completion for completion in cut if completion.ids and completion.targets]
+    lost_a_side = config.method != "sft" and len(kept) < len(cut)
+    return replace(group, completions=[] if lost_a_side else kept)

@@ -6,7 +6,7 @@ from typing import Any
 
 from trueup.config.sections import Data
 from trueup.errors import UserError, suggest
-from trueup.records import Message, Row
+from trueup.records import Content, Message, Row
 
 # For each of our columns, the names that it is recognised under, in order of preference.
 NAMES = {
@@ -17,6 +17,10 @@ NAMES = {
     "system": ("system",),
     "tools": ("tools",),
     "answer": ("answer", "ground_truth", "solution"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "ranked": ("ranked", "completions", "responses"),
+    "label": ("label", "kto_tag"),
 }
 ROLES = ("system", "developer", "user", "assistant", "tool")
 PLACEHOLDER = re.compile(r"(?<!\\boxed)\{([^\W\d]\w*)\}")
@@ -29,12 +33,12 @@ class BadRow(Exception):
 def read_row(origin: str, record: Any, settings: Data, has_template: bool, is_rl: bool) -> Row:
     if not isinstance(record, dict):
         raise BadRow(f"a row should be an object with named columns, not {record!r:.40}")
-    ours = _our_columns(record, settings)
+    ours = our_columns(record, settings)
     prompt, reply = _prompt_and_reply(ours, record, settings)
     if is_rl and not prompt:
         raise BadRow("there is no prompt to sample from")
     if not is_rl and not (reply.strip() if isinstance(reply, str) else reply):
-        raise BadRow(f"there is no reply to train on. {_column_hint(record, 'completion')}")
+        raise BadRow(f"there is no reply to train on. {column_hint(record, 'completion')}")
 
     system = _text(ours["system"], "system") if ours.get("system") else settings.system
     is_conversation = isinstance(prompt, list) or isinstance(reply, list)
@@ -58,13 +62,13 @@ def read_row(origin: str, record: Any, settings: Data, has_template: bool, is_rl
     return Row(origin, prompt, reply, tools, columns)
 
 
-def as_messages(value: str | list[Message] | None, role: str) -> list[Message]:
+def as_messages(value: Content | None, role: str) -> list[Message]:
     if isinstance(value, list):
         return value
     return [{"role": role, "content": value}] if value else []
 
 
-def _our_columns(record: dict[str, Any], settings: Data) -> dict[str, Any]:
+def our_columns(record: dict[str, Any], settings: Data) -> dict[str, Any]:
     folded = _fold_keys(record)
     ours: dict[str, Any] = {}
     name: str
@@ -83,24 +87,24 @@ def _our_columns(record: dict[str, Any], settings: Data) -> dict[str, Any]:
 
 def _prompt_and_reply(
     ours: dict[str, Any], record: dict[str, Any], settings: Data
-) -> tuple[str | list[Message], str | list[Message] | None]:
+) -> tuple[Content, Content | None]:
     """In a conversation, the reply runs from the first assistant turn. Plain text is all reply."""
-    prompt: str | list[Message]
-    reply: str | list[Message] | None
+    prompt: Content
+    reply: Content | None
     if "messages" in ours:
         messages = _messages(_json(ours["messages"], "messages"))
         roles = [message["role"] for message in messages]
         first = roles.index("assistant") if "assistant" in roles else len(roles)
         prompt, reply = messages[:first], messages[first:]
     elif "prompt" in ours or ("text" not in ours and settings.prompt_template):
-        prompt = _content(ours.get("prompt", ""), "prompt")
-        reply = _content(ours["completion"], "completion") if "completion" in ours else None
+        prompt = read_content(ours.get("prompt", ""), "prompt")
+        reply = read_content(ours["completion"], "completion") if "completion" in ours else None
     elif "text" in ours:
         if settings.prompt_template:
             raise BadRow("plain text has no prompt for data.prompt_template")
         return "", _text(ours["text"], "text")
     else:
-        raise BadRow(f"there is no messages, prompt or text. {_column_hint(record, 'prompt')}")
+        raise BadRow(f"there is no messages, prompt or text. {column_hint(record, 'prompt')}")
 
     if template := settings.prompt_template:
         if isinstance(prompt, str):
@@ -132,7 +136,7 @@ def _fill(template: str, record: dict[str, Any]) -> str:
     return PLACEHOLDER.sub(value, template)
 
 
-def _content(value: Any, name: str) -> str | list[Message]:
+def read_content(value: Any, name: str) -> Content:
     if isinstance(value, list | dict):
         return _messages(value if isinstance(value, list) else [value])
     return _text(value, name)
@@ -194,7 +198,7 @@ def _fold_keys(record: dict[str, Any]) -> dict[str, Any]:
     return folded | {key: value for key, value in record.items() if key in folded}
 
 
-def _column_hint(record: dict[str, Any], ours: str) -> str:
+def column_hint(record: dict[str, Any], ours: str) -> str:
     return (
         f"Its columns are: {', '.join(map(str, record))}. "
         f"If one of them is the {ours}, name it in data.columns.{ours}"

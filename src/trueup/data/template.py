@@ -4,9 +4,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from trueup.data.rows import BadRow
+from trueup.data.rows import BadRow, as_messages
 from trueup.errors import first_line
-from trueup.records import Completion, Message
+from trueup.records import Completion, Content, Message
 
 Tools = list[dict[str, Any]] | None
 MARK = "\u2e2eMARK\u2e2e"
@@ -42,6 +42,13 @@ class Template:
             trained += [False] * (len(context) - len(trained)) + [True] * len(reply)
             sequences.append((context + reply, trained))
         return [Completion(ids, trained) for ids, trained in sequences]
+
+    def whole(self, prompt: Content, reply: Content | None, tools: Tools = None) -> list[int]:
+        """A finished exchange, as the user of a stock classifier would encode it."""
+        if isinstance(prompt, str) and isinstance(reply, str) and not (prompt and self.is_chat):
+            return list(self.tokenizer.encode(prompt + reply, verbose=False))
+        messages = as_messages(prompt, "user") + as_messages(reply, "assistant")
+        return self._encode(self._render(messages, tools, ask_for_reply=False))
 
     def plain_prompt(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, verbose=False)

@@ -1,97 +1,70 @@
-"""GRPO: a clipped policy gradient, with each completion compared to the others of its prompt."""
+"""GRPO and its presets: a clipped policy gradient, with each prompt's group as the baseline."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+
+import torch
 
 from trueup.config import Config
-from trueup.methods.base import Loss, Method, timed
-from trueup.methods.rollouts import Rollouts, spread
+from trueup.methods.base import Loss, timed
+from trueup.methods.online import Online, only, policy_loss, rewarded
+from trueup.methods.relative import collect_groups, with_signal
+from trueup.methods.rollouts import Rollouts
 from trueup.model.policy import Policy
-from trueup.objectives.advantages import group_advantages
-from trueup.objectives.policy import clipped_surrogate, kl_estimate
-from trueup.objectives.weights import weigh
+from trueup.objectives.policy import capped_surrogate, clipped_surrogate, kl_estimate
 from trueup.packing import Pack
-from trueup.records import Group, Metrics, completions_of
+from trueup.records import Group, Metrics
 
 
-class Grpo(Method):
+class Grpo(Online):
     def __init__(self, policy: Policy, config: Config, rollouts: Rollouts) -> None:
-        super().__init__(policy, config)
-        self.rollouts, self.temperature = rollouts, config.rollout.temperature
-        self.reference = policy.snapshot() if config.grpo.kl else None
+        super().__init__(policy, config, rollouts)
+        self.settings = config.grpo
+        self.reference = policy.snapshot() if self.settings.kl else None
 
-    def prepare(self, groups: list[Group], step: int) -> tuple[list[Group], Metrics]:
-        groups, metrics = self.rollouts.collect(groups, step)
-        rewarded = _rewarded(groups)
-        for group in rewarded:
-            advantages = group_advantages([c.reward or 0.0 for c in group.completions])
-            for completion, advantage in zip(group.completions, advantages, strict=True):
-                completion.advantage = advantage
-        with timed(metrics, "ref"):
-            self._score_with_reference(rewarded)
-        completions = completions_of(rewarded)
-        metrics |= spread("advantage", [c.advantage for c in completions])
-        metrics |= spread("return", [c.reward or 0.0 for c in completions])
-        metrics["groups/valid_fraction"] = sum(map(_has_signal, rewarded)) / len(groups)
+    def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
+        settings = self.settings
+        groups, metrics = collect_groups(self.rollouts, batches, step, settings, settings.advantage)
+        trained = self._trained(groups)
+        with timed(metrics, "ref"), torch.no_grad():
+            if self.reference is not None:
+                self.score_with_reference(self.reference, trained)
+            # With one minibatch, the first update's own forward pass gives the old log-probs.
+            for pack in self.packs(trained) if settings.minibatches > 1 else ():
+                _keep_as_old(pack, self.policy.logprobs(pack, self.temperature))
         return groups, metrics
 
-    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
-        if not (groups := _rewarded(groups)):
-            return
-        weigh(
-            completions_of(groups), self.config.train.normalize, self.config.rollout.max_new_tokens
-        )
-        if not self.config.grpo.kl:
-            # The others have a gradient of 0. One stays, so that the step still has its metrics.
-            groups = [group for group in groups if _has_signal(group)] or groups[:1]
-        for _ in range(self.config.grpo.updates):
-            yield groups
+    def updates(self, groups: list[Group], step: int) -> Iterator[list[Group]]:
+        for minibatch in self.minibatches(self._trained(groups), self.settings, step):
+            yield minibatch if self.settings.kl else with_signal(minibatch)
 
     def loss(self, pack: Pack) -> Loss:
-        settings, weight = self.config.grpo, pack.weight
+        settings = self.settings
         logprobs = self.policy.logprobs(pack, self.temperature)
         old = logprobs.detach()
         if pack.completions[0].old_logprobs:
             old = pack.per_target(lambda c: c.old_logprobs)
-        elif settings.updates > 1:  # the first update's own forward pass gives them
-            for completion, values in pack.by_completion(old):
-                completion.old_logprobs = values
+        elif settings.epochs > 1:
+            _keep_as_old(pack, old)
 
-        advantage = pack.per_completion(lambda c: c.advantage)
-        term, clipped = clipped_surrogate(logprobs - old, advantage, settings.clip)
-        value = (weight * term).sum()
-        loss = Loss(value, sums={"policy/loss": value})
-        loss.means["policy/clip_fraction"] = clipped
-        loss.means["policy/ppo_kl"] = old - logprobs
-        loss.means["sampler/logprob_gap"] = (
-            old - pack.per_target(lambda c: c.sampler_logprobs)
-        ).abs()
+        advantage, log_ratio = pack.per_completion(lambda c: c.advantage), logprobs - old
+        if settings.loss == "sequence":
+            log_ratio = pack.mean_by_completion(log_ratio)[pack.owner]
+        if settings.loss == "cispo":
+            terms, clipped = capped_surrogate(logprobs, old, advantage, settings.max_ratio)
+        else:
+            above = settings.clip_high or settings.clip
+            terms, clipped = clipped_surrogate(log_ratio, advantage, settings.clip, above)
+        loss = policy_loss(pack, terms, clipped, logprobs, old)
         if settings.kl:
             kl = kl_estimate(logprobs, pack.per_target(lambda c: c.ref_logprobs))
-            loss.value = value + settings.kl * (weight * kl).sum()
+            loss.value = loss.value + settings.kl * (pack.weight * kl).sum()
             loss.means["policy/ref_kl"] = kl
         return loss
 
-    def evaluate(self, groups: list[Group]) -> Metrics:
-        return self.rollouts.evaluate(groups)
-
-    def _score_with_reference(self, groups: list[Group]) -> None:
-        if self.reference is None:
-            return
-        with self.policy.rewound(self.reference):
-            for pack in self.packs(groups):
-                logprobs = self.policy.logprobs(pack, self.temperature)
-                for completion, values in pack.by_completion(logprobs):
-                    completion.ref_logprobs = values
+    def _trained(self, groups: list[Group]) -> list[Group]:
+        return only(rewarded(groups), lambda c: c.finished or not self.settings.mask_unfinished)
 
 
-def _rewarded(groups: list[Group]) -> list[Group]:
-    kept = (
-        replace(group, completions=[c for c in group.completions if c.reward is not None])
-        for group in groups
-    )
-    return [group for group in kept if group.completions]
-
-
-def _has_signal(group: Group) -> bool:
-    return any(completion.advantage for completion in group.completions)
+def _keep_as_old(pack: Pack, logprobs: torch.Tensor) -> None:
+    for completion, values in pack.by_completion(logprobs):
+        completion.old_logprobs = values

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from trueup.config import Config
 from trueup.data.template import Template
+from trueup.errors import UserError
 from trueup.methods.base import timed
 from trueup.model.policy import Policy
-from trueup.records import Group, Metrics, completions_of
+from trueup.records import Completion, Group, Metrics, completions_of
 from trueup.rewards import Scorer
 from trueup.sampling import Request, Stop, make_sampler
 
 EVAL_CHUNK = 2048  # completions held at once by the sampler and the rewards
+MAX_STEPS_UNREWARDED = 3
 
 
 class Rollouts:
@@ -19,19 +21,32 @@ class Rollouts:
         self.template, self.scorer, self.config = template, scorer, config
         stop = Stop(template.stop_ids, config.rollout.stop, template.tokenizer)
         self.sampler = make_sampler(policy, stop, config)
+        self.steps_unrewarded = 0
 
-    def collect(self, prompts: list[Group], step: int) -> tuple[list[Group], Metrics]:
-        rollout = self.config.rollout
-        # The built-in sampler reads the trainer's own weights, so there is nothing to send.
-        metrics = {"timing/sync": 0.0}
-        with timed(metrics, "gen"):
-            groups = self._sample(prompts, rollout.samples, rollout.temperature, (step, 0))
-        with timed(metrics, "adv"):
+    def collect(self, prompts: list[Group], draw: tuple[int, int], timings: Metrics) -> list[Group]:
+        """`draw` is the step, and the round within it."""
+        with timed(timings, "gen"):
+            groups = self._sample(
+                prompts, self.config.samples, self.config.rollout.temperature, draw
+            )
+        with timed(timings, "adv"):
             self.scorer.score(groups)
-        completions = completions_of(groups)
+        for completion in completions_of(groups):
+            if completion.reward is not None:
+                completion.reward -= self._length_penalty(completion)
+        return groups
+
+    def summarise_step(self, groups: list[Group]) -> Metrics:
+        completions, metrics = completions_of(groups), self._summarise(groups)
+        self.steps_unrewarded = 0 if "reward/mean" in metrics else self.steps_unrewarded + 1
+        if self.steps_unrewarded == min(MAX_STEPS_UNREWARDED, self.config.train.steps or 1):
+            raise UserError("Step after step, no completion has a reward. Check the rewards.")
         tokens = sum(len(completion.ids) for completion in completions)
-        metrics["policy/entropy"] = sum(completion.entropy for completion in completions) / tokens
-        return groups, metrics | self._summarise(groups)
+        return metrics | {
+            "policy/entropy": sum(completion.entropy for completion in completions) / tokens,
+            "groups/valid_fraction": statistics.fmean(map(rewards_differ, groups)),
+            "timing/sync": 0.0,  # the built-in sampler reads the trainer's own weights
+        }
 
     def evaluate(self, prompts: list[Group]) -> Metrics:
         """Always with the draws of step 0, so that evaluations differ only by the model."""
@@ -43,7 +58,28 @@ class Rollouts:
             sampled = self._sample(chunk, settings.samples, settings.temperature, (0, start))
             self.scorer.score(sampled)
             groups += sampled
-        return self._summarise(groups)
+        return self._summarise(groups) | self._pass_rates(groups)
+
+    def _pass_rates(self, groups: list[Group]) -> Metrics:
+        """A completion passes if the first reward that is not a model gives it 1 or more."""
+        functions = self.scorer.functions
+        label = next(
+            (name for name in functions if functions[name] not in self.scorer.models), None
+        )
+        if label is None:
+            return {}
+        passes = [[(c.rewards[label] or 0) >= 1 for c in group.completions] for group in groups]
+        k = self.config.eval.samples
+        return {
+            f"avg@{k}": statistics.fmean(map(statistics.fmean, passes)),
+            f"pass@{k}": statistics.fmean(map(any, passes)),
+        }
+
+    def _length_penalty(self, completion: Completion) -> float:
+        limit = self.config.rollout.max_new_tokens
+        span = self.config.grpo.length_penalty_span * limit
+        soft = max(0.0, 1 - (limit - len(completion.ids)) / span) if span else 0.0
+        return soft + (0.0 if completion.finished else self.config.ppo.unfinished_penalty)
 
     def _sample(
         self, prompts: list[Group], samples: int, temperature: float, draw: tuple[int, int]
@@ -73,6 +109,10 @@ class Rollouts:
             not c.finished for c in completions
         )
         return metrics | spread("prompt_length", [len(group.prompt) for group in groups])
+
+
+def rewards_differ(group: Group) -> bool:
+    return len({c.reward for c in group.completions} - {None}) > 1
 
 
 def spread(name: str, values: Sequence[float]) -> Metrics:

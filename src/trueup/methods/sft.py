@@ -2,23 +2,16 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from trueup.methods.base import Loss, Method
 from trueup.objectives.weights import weigh
 from trueup.packing import Pack
-from trueup.records import Group, Metrics, completions_of
+from trueup.records import Group, completions_of
 
 
 class Sft(Method):
-    def updates(self, groups: list[Group]) -> Iterator[list[Group]]:
+    def updates(self, groups: list[Group], step: int) -> Iterator[list[Group]]:
         weigh(completions_of(groups), self.config.train.normalize)
         yield groups
 
     def loss(self, pack: Pack) -> Loss:
         return Loss(-(pack.weight * self.policy.logprobs(pack)).sum())
-
-    @torch.no_grad()
-    def evaluate(self, groups: list[Group]) -> Metrics:
-        (weighed,) = self.updates(groups)
-        return {"loss": sum(self.loss(pack).value.item() for pack in self.packs(weighed))}

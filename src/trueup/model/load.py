@@ -1,43 +1,59 @@
-"""Builds the policy from a model's files."""
+"""Builds models from their files. Those under LoRA on the same base share its frozen weights."""
 
+import copy
 from typing import Any
 
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
+from peft import load_peft_weights
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-from trueup.config import Config
+from trueup.config.sections import Lora
 from trueup.errors import UserError, note, warn
-from trueup.model import lora
-from trueup.model.policy import Policy
+from trueup.model.fused_lora import fuse_layers
+from trueup.model.lora import adapt, adapter_settings
+from trueup.model.policy import Policy, ScalarModel
 from trueup.model.probe import choose_path
 from trueup.model.source import ModelSource, loading
 
+SCORE_KEY = "base_model.model.score.weight"  # where peft keeps a classifier's head
 
-def load_policy(
-    source: ModelSource, config: Config, device: torch.device, training: bool = True
-) -> Policy:
-    dtype = getattr(torch, config.dtype)
-    # What trains is kept in float32, because small updates round away in 16 bits.
-    stored = torch.float32 if training and config.lora is None else dtype
-    with loading(config.model):
-        model = _load_base(source, stored, device)
-        if source.adapter:
-            model = PeftModel.from_pretrained(
-                model, source.adapter, revision=config.revision, is_trainable=True
+
+class Loader:
+    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int) -> None:
+        self.device, self.dtype, self.seed = device, dtype, seed
+        self.frozen: dict[tuple[object, ...], Any] = {}
+
+    def policy(self, source: ModelSource, lora: Lora | None, training: bool) -> Policy:
+        """When training without `lora`, an adapter is merged and all weights train."""
+        in_full = training and lora is None
+        torch.manual_seed(self.seed)
+        with loading(source.name):
+            # What trains is kept in float32, because small updates round away in 16 bits.
+            model = (
+                load_base(source, torch.float32, self.device) if in_full else self._share(source)
             )
-    if source.adapter and config.lora is None:
-        model = model.merge_and_unload().requires_grad_()
-    elif config.lora and training and not source.adapter:
-        torch.manual_seed(config.seed)
-        model = lora.add_adapter(model, config.lora, source.revision)
-    lora.fuse_layers(model)
-    model.eval()  # for good: this is what turns every kind of dropout off
+            model = adapt(model, source, lora if training else adapter_settings(source))
+        if in_full and source.adapter:
+            model = model.merge_and_unload().requires_grad_()
+        fuse_layers(model)
+        model.eval()  # for good: this is what turns every kind of dropout off
 
-    policy = Policy(model, device, dtype)
-    if reason := choose_path(policy):
-        note(f"Running one sequence at a time, which is slower, because {reason}.")
-    return policy
+        policy = Policy(model, self.device, self.dtype)
+        if reason := choose_path(policy):
+            note(f"{source.name} runs one sequence at a time, which is slower, because {reason}.")
+        return policy
+
+    def scalar(self, source: ModelSource, lora: Lora | None, training: bool) -> ScalarModel:
+        """With the source's head, or a new one if it is a language model."""
+        body = self.policy(source, lora, training)
+        return ScalarModel.on(body, load_head(source, body.model) if source.is_classifier else None)
+
+    def _share(self, source: ModelSource) -> Any:
+        """Modules of its own, for its own adapter, around the one copy of the weights."""
+        key = (source.base, source.revision, *source.config_changes.items())
+        if key not in self.frozen:
+            self.frozen[key] = load_base(source, self.dtype, self.device).requires_grad_(False)
+        return copy.deepcopy(self.frozen[key], {id(p): p for p in self.frozen[key].parameters()})
 
 
 def warn_if_cannot_stop(policy: Policy, end_of_turn: int, token: str) -> None:
@@ -56,13 +72,24 @@ def warn_if_cannot_stop(policy: Policy, end_of_turn: int, token: str) -> None:
         )
 
 
-def _load_base(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+def load_head(source: ModelSource, model: Any) -> torch.Tensor:
+    weight = getattr(getattr(model, "score", None), "weight", None)
+    if source.adapter:
+        saved = load_peft_weights(source.adapter, "cpu", revision=source.adapter_revision)
+        weight = saved.get(SCORE_KEY, weight)
+    if not isinstance(weight, torch.Tensor) or len(weight) != 1:
+        raise UserError(f"model: {source.name} is not a decoder with one label, named score.")
+    return weight
+
+
+def load_base(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
     if getattr(source.config, "quantization_config", None):
         raise UserError(f"model: {source.base} is quantized. Use its unquantized weights.")
-    model, report = AutoModelForCausalLM.from_pretrained(
+    kind = AutoModelForSequenceClassification if source.base_is_classifier else AutoModelForCausalLM
+    model, report = kind.from_pretrained(
         source.base,
         revision=source.revision,
-        config=source.config,
+        config=copy.deepcopy(source.config),
         dtype=dtype,
         device_map=device,
         trust_remote_code=False,
@@ -70,7 +97,6 @@ def _load_base(source: ModelSource, dtype: torch.dtype, device: torch.device) ->
     )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
-            f"model: {source.base} lacks {len(missing)} of a language model's weights, "
-            f"such as {missing[0]}."
+            f"model: {source.base} lacks {len(missing)} of its weights, such as {missing[0]}."
         )
     return model

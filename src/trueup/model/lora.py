@@ -1,11 +1,10 @@
-"""LoRA through peft, with a faster forward and backward for its plain linear layers."""
+"""LoRA through peft: new adapters, and those of earlier runs."""
 
+import copy
 from typing import Any
 
-import torch
-from peft import LoraConfig, get_peft_model
-from peft.tuners.lora import Linear as PeftLinear
-from torch import Tensor, nn
+from peft import LoraConfig, PeftModel, get_peft_model
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from trueup.config import Config
@@ -13,28 +12,79 @@ from trueup.config.sections import Lora
 from trueup.errors import UserError, suggest
 from trueup.model.source import ModelSource
 
+START, NEW = "start", "new"  # the adapters of a stack
+
 
 def settle_lora(config: Config, source: ModelSource) -> Lora | None:
-    """The job's LoRA settings, with defaults filled in from the adapter that it starts from."""
-    asked, saved = config.lora, source.adapter_config
-    if saved is None:
+    """The job's LoRA settings. Those of an adapter that it starts from stand in for defaults."""
+    asked, carried = config.lora, adapter_settings(source)
+    if carried is None:
         return asked and asked.model_copy(update={"alpha": asked.alpha or 2.0 * asked.rank})
-    if asked is None and "lora" in config.model_fields_set:
+    if asked is None:
+        return None if "lora" in config.model_fields_set else carried
+    given = asked.model_dump(exclude_unset=True, exclude_none=True)
+    rank = given.get("rank", carried.rank)
+    return carried.model_copy(update={"alpha": (carried.alpha or 0) * rank / carried.rank} | given)
+
+
+def adapter_settings(source: ModelSource) -> Lora | None:
+    if (saved := source.adapter_config) is None:
         return None
     targets = saved.target_modules
     targets = [targets] if isinstance(targets, str) else sorted(targets)
-    carried = Lora.model_construct(rank=saved.r, alpha=float(saved.lora_alpha), targets=targets)
-    for name, value in (asked.model_dump(exclude_unset=True) if asked else {}).items():
-        if value not in (getattr(carried, name), None, ["all-linear"]):
-            raise UserError(
-                f"lora.{name} is {value}, but the adapter {config.model}, which keeps training, "
-                f"has {getattr(carried, name)}. Remove the setting, or merge it with lora=null."
-            )
-    return carried
+    return Lora.model_construct(rank=saved.r, alpha=float(saved.lora_alpha), targets=targets)
 
 
-def add_adapter(model: Any, settings: Lora, revision: str | None) -> Any:
-    head = model.get_output_embeddings()
+def adapt(model: Any, source: ModelSource, settings: Lora | None) -> Any:
+    """The source's adapter keeps training, unless other settings stack a new one on it."""
+    if source.adapter is None:
+        return _add_adapter(model, _peft_config(model, settings, source)) if settings else model
+    carried = adapter_settings(source)
+    assert carried
+    new = settings and settings != carried and _peft_config(model, settings, source)
+    same = new and (new.r, new.lora_alpha, sorted(new.target_modules)) == (
+        carried.rank,
+        carried.alpha,
+        carried.targets,
+    )
+    stacked = new and not same
+    saved = copy.deepcopy(source.adapter_config)
+    if source.is_classifier:  # the head is kept outside peft; see `ScalarModel`
+        kept = [name for name in saved.modules_to_save or [] if name not in ("score", "classifier")]
+        saved.task_type, saved.modules_to_save = None, kept or None
+    model = PeftModel.from_pretrained(
+        model,
+        source.adapter,
+        START if stacked else "default",
+        is_trainable=True,
+        config=saved,
+        revision=source.adapter_revision,
+    )
+    if stacked:
+        if saved.use_dora or saved.modules_to_save or isinstance(saved.target_modules, str):
+            raise UserError(f"lora: no other adapter can be stacked on {source.name}. Remove lora.")
+        model.add_adapter(NEW, new)
+        model.base_model.set_adapter([START, NEW])
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(NEW in name.split("."))
+    return model
+
+
+def flatten_stack(model: Any) -> None:
+    """Makes the adapter named default the whole model: B1 A1 + B2 A2 is [B1 B2] [A1; A2]."""
+    if NEW in model.peft_config:
+        model.add_weighted_adapter([START, NEW], [1.0, 1.0], "default", combination_type="cat")
+
+
+def _add_adapter(model: Any, config: Any) -> Any:
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise UserError(f"lora.targets: {error}") from None
+
+
+def _peft_config(model: Any, settings: Lora, source: ModelSource) -> Any:
+    head = getattr(model, "score", model.get_output_embeddings())
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -54,68 +104,11 @@ def add_adapter(model: Any, settings: Lora, revision: str | None) -> Any:
             raise UserError(
                 f"lora.targets: the model has no layer {target}. {suggest(target, choices)}"
             )
-    config = LoraConfig(
+    return LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         target_modules=sorted(targets),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-        task_type="CAUSAL_LM",
+        task_type=None if source.base_is_classifier else "CAUSAL_LM",
+        revision=source.revision,
     )
-    try:
-        return get_peft_model(model, config, revision=revision)
-    except ValueError as error:
-        raise UserError(f"lora.targets: {error}") from None
-
-
-def fuse_layers(model: Any) -> None:
-    for module in model.modules():
-        plain = type(module) is PeftLinear and not module.lora_variant
-        if plain and type(module.base_layer) is nn.Linear and not any(module.lora_bias.values()):
-            bias = module.base_layer.bias
-            if bias is None or not bias.requires_grad:
-                module.__class__ = FusedLinear
-
-
-class FusedLinear(PeftLinear):
-    def forward(self, x: Tensor) -> Tensor:
-        (name,) = self.active_adapters
-        base, down, up = self.base_layer, self.lora_A[name].weight, self.lora_B[name].weight
-        flat = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
-        if torch.is_grad_enabled():
-            out = _LoraProduct.apply(flat, base.weight, base.bias, down, up, self.scaling[name])
-        else:  # decoding is bound by Python, and autograd's wrapper is a good part of that
-            out, _ = _product(flat, base.weight, base.bias, down, up, self.scaling[name])
-        return out.view(*x.shape[:-1], -1)
-
-
-def _product(
-    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """x W' + scale (x A') B', and x A'.
-
-    Folding BA into W would be cheaper still, but in 16 bits it rounds small updates away.
-    """
-    low = nn.functional.linear(x, a.to(x.dtype))
-    return nn.functional.linear(x, weight, bias).addmm_(low, b.to(x.dtype).T, alpha=scale), low
-
-
-class _LoraProduct(torch.autograd.Function):
-    """Accumulates the low-rank part into the full one in the backward pass too."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
-    ) -> Tensor:
-        a, b = a.to(x.dtype), b.to(x.dtype)
-        out, low = _product(x, weight, bias, a, b, scale)
-        ctx.save_for_backward(x, weight, a, b, low)
-        ctx.scale = scale
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, a, b, low = ctx.saved_tensors
-        grad_low = torch.mm(grad, b).mul_(ctx.scale)
-        grad_x = torch.mm(grad, weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
-        grad_a, grad_b = torch.mm(x.T, grad_low).T, torch.mm(grad.T, low * ctx.scale)
-        return grad_x, None, None, grad_a, grad_b, None

@@ -13,13 +13,15 @@ KEPT_WIDTHS = 28  # what a layer keeps for the backward pass, per token, in hidd
 CPU_KV_GB = 2.0
 
 
-def settle_memory(config: Config, policy: Policy, longest_sequence: int) -> dict[str, Any]:
+def settle_memory(config: Config, trained: list[Policy], longest_sequence: int) -> dict[str, Any]:
+    """`trained` is the policy, and a separate critic if there is one."""
+    policy = trained[0]
     text_config = policy.model.config.get_text_config()
     on_cpu = policy.device.type == "cpu"
-    trained_bytes = 4 * sum(parameter.numel() for parameter in policy.trainable.values())
-    # Gradients, Adam's two moments and the reference are still to come.
-    spare = max(0, free_memory(policy.device) - (4 if config.grpo.kl else 3) * trained_bytes)
-    widths = KEPT_WIDTHS * text_config.num_hidden_layers
+    trained_bytes = 4 * sum(p.numel() for model in trained for p in model.trainable.values())
+    # Gradients, Adam's two moments and a reference are still to come.
+    spare = max(0, free_memory(policy.device) - 4 * trained_bytes)
+    widths = len(trained) * KEPT_WIDTHS * text_config.num_hidden_layers
     tokens_that_fit = spare // 2 // (widths * text_config.hidden_size * policy.dtype.itemsize)
 
     pack, recompute = config.train.tokens_per_pack, config.train.activation_checkpointing

@@ -1,7 +1,8 @@
-"""A causal language model that scores packs."""
+"""A decoder that reads packs: as a language model, or under a head that gives one number."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -36,12 +37,21 @@ class Policy:
 
     def logprobs(self, pack: Pack, temperature: float = 1.0) -> Tensor:
         """[N], float32: the log-prob of each of the pack's targets."""
+        return self.logprobs_and_states(pack, temperature)[0]
+
+    def logprobs_and_states(self, pack: Pack, temperature: float) -> tuple[Tensor, Tensor]:
         if not self.packed:
             return self._logprobs_one_by_one(pack, temperature)
+        states, weight = self.states(pack), self.model.get_output_embeddings().weight
+        return target_logprobs(states.to(self.dtype), weight, pack.targets, temperature), states
+
+    def states(self, pack: Pack) -> Tensor:
+        """[N, H]: the hidden state that predicts each target."""
         with self.autocast():
-            hidden = self.hidden(pack.ids, pack.positions, SegmentLayout(pack))
-        weight = self.model.get_output_embeddings().weight
-        return target_logprobs(hidden[pack.read].to(self.dtype), weight, pack.targets, temperature)
+            if self.packed:
+                return self.hidden(pack.ids, pack.positions, SegmentLayout(pack))[pack.read]
+            decoder = partial(self.model.base_model, use_cache=False)
+            return torch.cat([decoder(input_ids=ids)[0][0, read] for ids, read in _alone(pack)])
 
     def hidden(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """[T, H], what the head reads. Call it under `autocast`."""
@@ -77,17 +87,44 @@ class Policy:
         for name, parameter in self.trainable.items():
             parameter.data = weights[name]
 
-    def _logprobs_one_by_one(self, pack: Pack, temperature: float) -> Tensor:
-        logprobs = []
-        for group in pack.groups:
-            for completion in group.completions:
-                ids = torch.tensor(group.prompt + completion.ids, device=self.device)
-                where = torch.tensor(completion.targets, device=self.device) + len(group.prompt)
-                with self.autocast():
-                    logits = self.model(input_ids=ids[None], use_cache=False).logits[0, where - 1]
-                scaled = logits.float() / temperature
-                logprobs.append(-nn.functional.cross_entropy(scaled, ids[where], reduction="none"))
-        return torch.cat(logprobs)
+    def _logprobs_one_by_one(self, pack: Pack, temperature: float) -> tuple[Tensor, Tensor]:
+        logprobs, states = [], []
+        for ids, read in _alone(pack):
+            with self.autocast():
+                output = self.model(input_ids=ids, use_cache=False, output_hidden_states=True)
+            logits, targets = output.logits[0, read].float() / temperature, ids[0, read + 1]
+            logprobs.append(-nn.functional.cross_entropy(logits, targets, reduction="none"))
+            states.append(output.hidden_states[-1][0, read])
+        return torch.cat(logprobs), torch.cat(states)
+
+
+@dataclass
+class ScalarModel:
+    """A reward model or a critic. Its head is a stock sequence classifier's `score`."""
+
+    body: Policy
+    head: nn.Parameter  # [1, H], float32
+
+    def __call__(self, pack: Pack) -> Tensor:
+        return self.read(self.body.states(pack))
+
+    def read(self, states: Tensor) -> Tensor:
+        return states.float() @ self.head[0]
+
+    @classmethod
+    def on(cls, body: Policy, weight: Tensor | None = None) -> "ScalarModel":
+        """A new head is zero, so that it starts with no opinion."""
+        if weight is None:
+            weight = torch.zeros(1, body.model.get_output_embeddings().weight.shape[1])
+        return cls(body, nn.Parameter(weight.detach().to(body.device, torch.float32, copy=True)))
+
+
+def _alone(pack: Pack) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each sequence's ids [1, T], and the positions that predict its targets."""
+    for group in pack.groups:
+        for completion in group.completions:
+            ids = pack.ids.new_tensor([group.prompt + completion.ids])
+            yield ids, ids.new_tensor(completion.targets) + len(group.prompt) - 1
 
 
 def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -30,10 +30,9 @@ def _ruled_out_by_config(model: Any) -> str | None:
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
         return "the model has no hook for attention"
-    if type(model.get_output_embeddings()) is not nn.Linear:
-        return "the output head has an adapter"
-    if model.get_output_embeddings().bias is not None:
-        return "the output head has a bias"
+    head = model.get_output_embeddings()  # a classifier has none
+    if head is not None and (type(head) is not nn.Linear or head.bias is not None):
+        return "the output head has an adapter or a bias"
     if getattr(config, "attention_chunk_size", None):
         return "the model attends in chunks"
     if "longrope" in str(getattr(config, "rope_parameters", "")):
@@ -49,10 +48,18 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
     second = Group(ids[8:12], [Completion(ids[12:18]), Completion(ids[18:])])
     pack = lay_out([first, second], policy.device)
 
-    if _transforms_logits(policy, pack.ids):
+    is_language_model = model.get_output_embeddings() is not None
+    if is_language_model and _transforms_logits(policy, pack.ids):
         return "the model scales or caps its logits"
+
+    def run() -> Tensor:
+        if is_language_model:
+            return policy.logprobs(pack)
+        states = policy.states(pack).float()
+        return states / states.detach().abs().mean()
+
     with torch.no_grad():
-        stock = policy.logprobs(pack)
+        stock = run()
 
     embedded: list[Tensor] = []
 
@@ -64,8 +71,8 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
     policy.packed = True
     try:
         with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(track):
-            packed = policy.logprobs(pack)
-            (influence,) = torch.autograd.grad(packed[pack.owner > 0].mean(), embedded)
+            packed = run()
+            (influence,) = torch.autograd.grad(packed[pack.owner > 0].sin().mean(), embedded)
     except attention.UnsupportedAttention as error:
         return str(error)
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
@@ -75,7 +82,7 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
         return "the model mixes tokens outside attention"
     gap = (packed.detach() - stock).abs().mean().item()
     if gap > TOLERANCE[policy.dtype]:
-        return f"packed log-probs differ from the stock model's by {gap:.2g}"
+        return f"packed outputs differ from the stock model's by {gap:.2g}"
     return None
 
 

@@ -12,7 +12,6 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
-from trueup.config import Config
 from trueup.errors import UserError, first_line
 
 # Beside an adapter: the changes to its base's config. A config.json there would hide the base.
@@ -22,14 +21,24 @@ UNDECLARED_CONTEXT = 2**20  # recurrent and ALiBi models declare no limit
 
 @dataclass
 class ModelSource:
+    name: str  # as the user gave it
     base: str  # a hub id or an absolute path
     revision: str | None
     adapter: str | None
+    adapter_revision: str | None
     adapter_config: Any
     config: Any
     config_changes: dict[str, Any]
     generation_config: Any
     tokenizer: Any
+
+    @property
+    def base_is_classifier(self) -> bool:
+        return any("SequenceClassification" in name for name in self.config.architectures or [])
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.base_is_classifier or getattr(self.adapter_config, "task_type", "") == "SEQ_CLS"
 
     @property
     def context_length(self) -> int:
@@ -46,9 +55,11 @@ class ModelSource:
         return ids
 
 
-def find_model(settings: Config) -> ModelSource:
-    with loading(settings.model):
-        return _find(_locate(settings.model), settings.revision, settings.context_length)
+def find_model(
+    name: str, revision: str | None = None, context_length: int | None = None
+) -> ModelSource:
+    with loading(name):
+        return _find(name, revision, context_length)
 
 
 @contextmanager
@@ -73,7 +84,8 @@ def _locate(name: str) -> str:
     raise UserError(f"model: {name} holds no model: no config.json, and no finished run's model/.")
 
 
-def _find(name: str, revision: str | None, context_length: int | None) -> ModelSource:
+def _find(given: str, revision: str | None, context_length: int | None) -> ModelSource:
+    name = _locate(given)
     if revision and Path(name).is_dir():
         raise UserError(f"revision has no effect on the local folder {name}. Remove it.")
 
@@ -112,12 +124,22 @@ def _find(name: str, revision: str | None, context_length: int | None) -> ModelS
         raise UserError(f"model: {name} has no tokenizer files.")
     if "max_position_embeddings" in changes:
         tokenizer.model_max_length = changes["max_position_embeddings"]
+    holder = (name, revision) if optional("generation_config.json") else (base, base_revision)
     try:
-        generation_config = GenerationConfig.from_pretrained(base, revision=base_revision)
+        generation_config = GenerationConfig.from_pretrained(holder[0], revision=holder[1])
     except OSError:
         generation_config = GenerationConfig.from_model_config(config)
     return ModelSource(
-        base, base_revision, adapter, adapter_config, config, changes, generation_config, tokenizer
+        given,
+        base,
+        base_revision,
+        adapter,
+        revision,
+        adapter_config,
+        config,
+        changes,
+        generation_config,
+        tokenizer,
     )
 
 

@@ -9,6 +9,7 @@ from trueup.rewards.math_checker import MathChecker
 
 Completions = list[str] | list[list[Message]]
 Scores = list[float | None]
+HAN = r"\u4e00-\u9fff"  # Chinese has no spaces, so each character counts as a word
 
 
 class Math:
@@ -62,6 +63,50 @@ class Regex:
         return [float(bool(self.pattern.search(text))) for text in _texts(completions)]
 
 
+class TagCount:
+    def __call__(self, completions: Completions) -> Scores:
+        tags = Format.TAGS
+        return [sum(text.count(tag) == 1 for tag in tags) / 4 for text in _texts(completions)]
+
+
+class Repetition:
+    """Minus the share of word n-grams that repeat an earlier one."""
+
+    def __init__(self, n: int = 3) -> None:
+        if not isinstance(n, int) or n < 1:
+            raise ValueError("n should be a whole number above 0")
+        self.n = n
+
+    def __call__(self, completions: Completions) -> Scores:
+        scores: Scores = []
+        for text in _texts(completions):
+            words = re.findall(rf"[{HAN}]|[^\s{HAN}]+", text.lower())
+            grams = [tuple(words[i : i + self.n]) for i in range(len(words) - self.n + 1)]
+            scores.append(len(set(grams)) / len(grams) - 1 if grams else 0.0)
+        return scores
+
+
+class Length:
+    """LongBench-Write's length score over 100: 1 on target, 0 at a third of it and at four times."""
+
+    def __init__(self, column: str = "length", target: float | None = None) -> None:
+        if target is not None and float(target) <= 0:
+            raise ValueError("target should be above 0")
+        self.target, self.needs = target, [column] if target is None else []
+
+    def __call__(self, completions: Completions, **columns: Any) -> Scores:
+        targets = columns[self.needs[0]] if self.needs else [self.target] * len(completions)
+        scores: Scores = []
+        for text, target in zip(_texts(completions), targets, strict=True):
+            if target is None:
+                scores.append(None)
+                continue
+            ratio = len(re.findall(rf"[{HAN}]|\b[a-zA-Z]+\b", text)) / float(target)
+            miss = (ratio - 1) / 3 if ratio > 1 else (1 / ratio - 1) / 2 if ratio else 1.0
+            scores.append(max(0.0, 1 - miss))
+        return scores
+
+
 def _texts(completions: Completions) -> list[str]:
     return [c if isinstance(c, str) else c[-1]["content"] for c in completions]
 
@@ -71,4 +116,7 @@ BUILT_IN: dict[str, Callable[..., Any]] = {
     "exact": Exact,
     "format": Format,
     "regex": Regex,
+    "tag_count": TagCount,
+    "repetition": Repetition,
+    "length": Length,
 }

@@ -14,6 +14,7 @@ from typing import Any
 from trueup.config.sections import Reward
 from trueup.errors import UserError, suggest
 from trueup.rewards.builtin import BUILT_IN
+from trueup.rewards.models import RewardModel
 
 Function = Callable[..., Any]
 
@@ -21,6 +22,9 @@ Function = Callable[..., Any]
 def load_reward(setting: Reward, files: dict[Path, ModuleType]) -> tuple[str, Function]:
     """Its label, and its function with the `args` bound. `files` holds those imported so far."""
     name = setting.name
+    if name is None:
+        model = RewardModel(str(setting.model), setting.args)
+        return setting.label or model.label, model
     if isinstance(name, str) and ":" not in name:
         return setting.label or name, _built_in(name, setting.args)
     if isinstance(name, str):

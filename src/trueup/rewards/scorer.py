@@ -14,6 +14,7 @@ from trueup.config.sections import Reward
 from trueup.errors import UserError, warn
 from trueup.records import Completion, Group, Row
 from trueup.rewards.load import Function, load_reward
+from trueup.rewards.models import RewardModel
 
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 Item = tuple[Row, Completion]
@@ -31,6 +32,10 @@ class Scorer:
             self.functions[label], self.weights[label] = function, setting.weight
         self.columns: dict[str, None] = {}  # of all rows, so that no batch lacks an argument
         self.warned: set[str] = set()
+
+    @property
+    def models(self) -> list[RewardModel]:
+        return [f for f in self.functions.values() if isinstance(f, RewardModel)]
 
     def check_columns(self, groups: list[Group], setting: str) -> None:
         columns = dict.fromkeys(name for g in groups if g.row for name in g.row.columns)

@@ -9,10 +9,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from trueup.atomic import written_whole
 from trueup.data.batches import Batches
 from trueup.errors import UserError, first_line, note, warn
 from trueup.optimizer import Optimizer
-from trueup.run.folder import written_whole
 
 FORMAT = 1
 
@@ -23,12 +23,18 @@ class Checkpoints:
     keep: int
     optimizer: Optimizer
     batches: Batches
+    method_state: dict[str, float]  # such as PPO's KL weight; restored in place
 
     def save(self, step: int) -> None:
         destination = self.folder / f"step-{step}"
         shutil.rmtree(destination, ignore_errors=True)  # a damaged one that the resume passed over
         weights = {name: p.detach().contiguous() for name, p in self.optimizer.parameters.items()}
-        state = {"format": FORMAT, "step": step, "batches_drawn": self.batches.drawn}
+        state = {
+            "format": FORMAT,
+            "step": step,
+            "batches_drawn": self.batches.drawn,
+            "method": self.method_state,
+        }
         try:
             with written_whole(destination) as path:
                 path.mkdir(parents=True)
@@ -60,6 +66,7 @@ class Checkpoints:
                     parameter.copy_(weights[name])
             self.optimizer.restore(moments)
             self.batches.drawn = state["batches_drawn"]
+            self.method_state.update(state["method"])
             note(f"Resuming from {path}.")
             return int(state["step"])
         return 0

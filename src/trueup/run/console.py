@@ -11,11 +11,14 @@ from trueup.records import Metrics
 
 SHOWN = {
     "loss": "loss",
+    "accuracy": "accuracy",
     "reward/mean": "reward",
+    "policy/ref_kl": "kl",
     "response_length/mean": "length",
     "grad_norm": "grad_norm",
     "lr": "lr",
     "eval/loss": "eval/loss",
+    "eval/accuracy": "eval/accuracy",
     "eval/reward/mean": "eval/reward/mean",
 }
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from trueup.atomic import written_whole
 from trueup.config import Config
 from trueup.errors import UserError
 
@@ -104,22 +104,6 @@ class RunFolder:
             return dict(json.loads(self.environment.read_text(encoding="utf-8")))
         except (OSError, TypeError, ValueError):
             return {}
-
-
-@contextmanager
-def written_whole(destination: Path) -> Iterator[Path]:
-    """A path to write a file or folder to. It gets its real name only once it is on the disk."""
-    scratch = destination.with_name(f".{destination.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        yield scratch
-        for file in (scratch, *scratch.rglob("*")):
-            if file.is_file():
-                with file.open("ab") as handle:
-                    os.fsync(handle.fileno())
-        scratch.replace(destination)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

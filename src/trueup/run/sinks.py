@@ -62,6 +62,7 @@ class Sinks:
                 "completion": completion.text,
                 "prompt_ids": group.prompt,
                 "completion_ids": completion.ids,
+                "finished": completion.finished,
                 "reward": completion.reward,
                 "rewards": completion.rewards,
                 "advantage": completion.advantage,

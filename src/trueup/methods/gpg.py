@@ -1,0 +1,32 @@
+"""GPG: the plain policy gradient, scaled up for the groups that have nothing to teach."""
+
+from collections.abc import Iterator
+
+import torch
+
+from trueup.config.methods import Updates
+from trueup.methods.base import Loss
+from trueup.methods.online import Online, policy_loss, rewarded
+from trueup.methods.relative import collect_groups, with_signal
+from trueup.methods.rollouts import rewards_differ
+from trueup.packing import Pack
+from trueup.records import Group, Metrics
+
+
+class Gpg(Online):
+    alpha = 0.0  # of the current batch
+
+    def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
+        groups, metrics = collect_groups(self.rollouts, batches, step, self.config.gpg, "mean")
+        valid = sum(map(rewards_differ, groups))
+        self.alpha = len(rewarded(groups)) / valid if valid else 0.0
+        return groups, metrics | {"gpg/alpha": self.alpha, "timing/ref": 0.0}
+
+    def updates(self, groups: list[Group], step: int) -> Iterator[list[Group]]:
+        if self.alpha:
+            yield from map(with_signal, self.minibatches(rewarded(groups), Updates(), step))
+
+    def loss(self, pack: Pack) -> Loss:
+        logprobs = self.policy.logprobs(pack, self.temperature)
+        terms = -self.alpha * pack.per_completion(lambda c: c.advantage) * logprobs
+        return policy_loss(pack, terms, torch.zeros_like(terms), logprobs, logprobs.detach())

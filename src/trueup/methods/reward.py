@@ -1,0 +1,21 @@
+"""A reward model: the better reply should score higher, read at the conversation's last token."""
+
+from torch.nn.functional import logsigmoid
+
+from trueup.config import Config
+from trueup.methods.base import Loss
+from trueup.methods.ranking import Pairs, Ranking
+from trueup.model.policy import ScalarModel
+from trueup.packing import Pack
+
+
+class Reward(Ranking):
+    def __init__(self, model: ScalarModel, config: Config) -> None:
+        super().__init__(model.body, config)
+        self.model = model
+        self.trainable["score.weight"] = model.head
+
+    def loss(self, pack: Pack) -> Loss:
+        pairs = Pairs(pack)
+        margins = pairs.gap(self.model(pack))
+        return pairs.loss(-logsigmoid(margins), margins)

@@ -1,0 +1,65 @@
+"""A faster forward and backward for peft's plain linear LoRA layers."""
+
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as PeftLinear
+from torch import Tensor, nn
+
+
+def fuse_layers(model: Any) -> None:
+    for module in model.modules():
+        plain = type(module) is PeftLinear and not module.lora_variant
+        if plain and type(module.base_layer) is nn.Linear and not any(module.lora_bias.values()):
+            bias = module.base_layer.bias
+            if bias is None or not bias.requires_grad:
+                module.__class__ = FusedLinear
+
+
+class FusedLinear(PeftLinear):
+    def forward(self, x: Tensor) -> Tensor:
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        base, scale = self.base_layer, self.scaling[names[0]]
+        down, up = self.lora_A[names[0]].weight, self.lora_B[names[0]].weight
+        for name in names[1:]:  # a stack is one wider adapter
+            down = torch.cat([down, self.lora_A[name].weight])
+            up = torch.cat([up, self.lora_B[name].weight * (self.scaling[name] / scale)], 1)
+        flat = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
+        if torch.is_grad_enabled():
+            out = _LoraProduct.apply(flat, base.weight, base.bias, down, up, scale)
+        else:  # decoding is bound by Python, and autograd's wrapper is a good part of that
+            out, _ = _product(flat, base.weight, base.bias, down, up, scale)
+        return out.view(*x.shape[:-1], -1)
+
+
+def _product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """x W' + scale (x A') B', and x A'.
+
+    Folding BA into W would be cheaper still, but in 16 bits it rounds small updates away.
+    """
+    low = nn.functional.linear(x, a.to(x.dtype))
+    return nn.functional.linear(x, weight, bias).addmm_(low, b.to(x.dtype).T, alpha=scale), low
+
+
+class _LoraProduct(torch.autograd.Function):
+    """Accumulates the low-rank part into the full one in the backward pass too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        a, b = a.to(x.dtype), b.to(x.dtype)
+        out, low = _product(x, weight, bias, a, b, scale)
+        ctx.save_for_backward(x, weight, a, b, low)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, low = ctx.saved_tensors
+        grad_low = torch.mm(grad, b).mul_(ctx.scale)
+        grad_x = torch.mm(grad, weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
+        grad_a, grad_b = torch.mm(x.T, grad_low).T, torch.mm(grad.T, low * ctx.scale)
+        return grad_x, None, None, grad_a, grad_b, None

@@ -1,0 +1,21 @@
+"""One step of plain SGD at a rate of 1 moves the weights by exactly the gradient."""
+
+import naive
+import pytest
+import tiny
+
+SGD = {"train__optimizer": "sgd", "train__lr": 1.0, "train__clip_norm": None}
+PACK_SIZES = [1, 90, 100_000]
+
+
+def assert_took_gradient(result, start, loss, tolerance=1e-4, load=naive.load):
+    expected, last = naive.gradient(start, loss), result.metrics[-1]
+    moved = naive.weights(start) - naive.weights(load(result.model))
+    assert naive.relative_error(moved / last["lr"], expected) < tolerance
+    assert last["grad_norm"] == pytest.approx(float(expected.norm()), rel=tolerance)
+    assert last["loss"] == pytest.approx(loss.item(), abs=10 * tolerance)
+
+
+def rollouts(result, step=1):
+    lines = tiny.read_lines(result.output / "rollouts.jsonl")
+    return [line for line in lines if line["step"] == step]
