@@ -59,7 +59,7 @@ def read_row(origin: str, record: Any, settings: Data, has_template: bool, is_rl
     elif reply:
         columns["answer"] = reply if isinstance(reply, str) else reply[-1]["content"]
     tools = _json(ours["tools"], "tools") if ours.get("tools") else None
-    return Row(origin, prompt, reply, tools, columns)
+    return Row(origin, prompt, reply, tools=tools, columns=columns)
 
 
 def as_messages(value: Content | None, role: str) -> list[Message]:
