@@ -20,21 +20,22 @@ def ends_with_the_sum(completions, answer, **_):
     return [float(bool(re.search(rf"(?<![\d.,-]){a}\.?\s*$", text))) for text, a in pairs]
 
 
+def sums_task(data):
+    return {
+        "method": "grpo",
+        "model": MODEL,
+        "data": {"train": data / "sums-train.jsonl", "eval": data / "sums-eval.jsonl"},
+        "rollout": {"samples": 8, "max_new_tokens": 16},
+        "rewards": [ends_with_the_sum],
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds sums-train.jsonl and sums-eval.jsonl")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
-    task = {
-        "method": "grpo",
-        "model": MODEL,
-        "data": {
-            "train": options.data / "sums-train.jsonl",
-            "eval": options.data / "sums-eval.jsonl",
-        },
-        "rollout": {"samples": 8, "max_new_tokens": 16},
-        "rewards": [ends_with_the_sum],
-    }
+    task = sums_task(options.data)
 
     def greedy(model):
         return trueup.evaluate(trueup.Config(**task | {"model": model}))["eval/reward/mean"]

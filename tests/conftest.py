@@ -13,6 +13,8 @@ from trueup.cli import main
 from trueup.config import read_settings
 from trueup.run.sinks import Sinks
 
+pytest.register_assert_rewrite("steps")
+
 
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):

@@ -8,6 +8,7 @@ import naive
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, get_peft_model
 from steps import SGD, rollouts
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -83,6 +84,37 @@ def test_other_settings_stack_a_new_adapter_that_is_saved_with_the_old(train, mo
     assert whole.r["default"] == 4 + lora["rank"]
     assert torch.equal(whole.lora_B["default"].weight[:, :4], old.lora_B["default"].weight)
     assert train("dpo", model=adapter, lora=lora).metrics[0]["margin"] == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("lora", ["kept", "merged"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"target_modules": ["q_proj"]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    ],
+)
+def test_an_adapter_that_changes_tied_or_resized_embeddings(train, model, tmp_path, options, lora):
+    tokenizer, base = tiny.make_tokenizer(), naive.load(model)
+    tokenizer.add_tokens([f"<new{n}>" for n in range(9)])
+    base.resize_token_embeddings(len(tokenizer))
+    theirs = get_peft_model(
+        base, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
+    )
+    for name, parameter in theirs.named_parameters():
+        if "modules_to_save" in name:
+            parameter.data += torch.randn_like(parameter) / 10
+    theirs.save_pretrained(tmp_path / "theirs")
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    settings = {"data__train": [{"text": "a<new8>"}], "train__lr": 0}
+    result = train(
+        model=tmp_path / "theirs", **settings, **{"lora": None} if lora == "merged" else {}
+    )
+    found, expected = (m(input_ids=IDS).logits for m in (naive.load(result.model), theirs.eval()))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
 def test_a_full_reward_model_with_another_tokenizer(train, configure, tmp_path):

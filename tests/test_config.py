@@ -44,6 +44,7 @@ GRPO = [*SFT, "method=grpo", "rewards=[math]"]
         ([*GRPO, "data.eval=e.jsonl", "eval.samples=4"], "needs eval.temperature"),
         ([*SFT, "method=grpo"], "method grpo needs rewards"),
         ([*SFT, "data.encoding=klingon"], "data.encoding: is not an encoding"),
+        ([*SFT, "data.encoding=hex"], "data.encoding: is not an encoding"),
         ([*SFT, "train.lr"], "Expected key=value"),
         (["missing.yaml"], "Cannot read the config file missing.yaml"),
         (["method=sft"], "model is required"),

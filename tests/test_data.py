@@ -50,6 +50,7 @@ def shown(configure):
         json.dumps(ROWS, indent=2),
         "\n".join(json.dumps(row, indent=2) for row in ROWS),
         json.dumps([{"messages": chat(*row.values())} for row in ROWS]).replace("user", "User"),
+        json.dumps([{"messages": chat(r["prompt"]), "response": r["completion"]} for r in ROWS]),
     ],
 )
 @pytest.mark.parametrize("name", ["data.jsonl", "DATA.JSON"])
@@ -78,6 +79,8 @@ def test_another_encoding_is_named_and_then_read(shown, tmp_path):
         ('{"prompt": " ", "completion": "b"}', "line 3: the prompt is empty"),
         ('{"prompt": "a", "completion": true}', "line 3: completion should be text"),
         ('{"prompt": "a", "completion": "\\ud83d"}', "line 3: completion holds half"),
+        ('{"text": "a", "completion": "b"}', "line 3: it has a text and a separate reply"),
+        ('{"messages": [{"role": "assistant", "tool_calls": 5}]}', "has no function name"),
         ('{"messages": [{"role": "assistnt", "content": "a"}]}', "Did you mean assistant?"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "line 3: there is no reply"),
         ('{"messages": [{"role": "assistant", "content": "a"}]}', "starts with the assistant"),
@@ -110,6 +113,13 @@ def test_lists_folders_limits_and_datasets(shown, tmp_path):
     assert shown(datasets.Dataset.from_list(ROWS)) == CLEAN
 
 
+def test_a_folder_never_mixes_held_out_rows_in(shown, tmp_path):
+    for name in ("train.jsonl", "my_Test.jsonl"):
+        (tmp_path / name).write_text(JSONL, encoding="utf-8")
+    with pytest.raises(UserError, match=r"mixes my_Test\.jsonl with training files"):
+        shown(tmp_path)
+
+
 def test_a_hub_dataset_gives_its_splits(configure, tmp_path, monkeypatch):
     """On a clone of one, which `datasets` reads as it reads the hub."""
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
@@ -119,7 +129,7 @@ def test_a_hub_dataset_gives_its_splits(configure, tmp_path, monkeypatch):
     datasets.Dataset.from_list(ROWS).to_parquet(clone / "train.parquet")
     datasets.Dataset.from_list(ROWS[:1]).to_parquet(clone / "test.parquet")
     job = Job(configure(data__train=clone, data__eval=clone), training=True)
-    assert (len(job.batches.groups), len(job.held_out)) == (2, 1)
+    assert (len(job.batches.groups), len(job.held_out[""])) == (2, 1)
     with pytest.raises(UserError, match=r"Set data\.train\.split to one of: train, test"):
         Job(configure(data__train={"path": clone, "split": "dev"}), training=True)
     with pytest.raises(UserError, match="nobody/nothing is not a file, and does not load as a hub"):
@@ -149,6 +159,24 @@ def test_columns_system_and_prompt_template(shown):
         turn("system", "Think.") + asked(r"sums: 1+1 {x} Use \boxed{}.") + "[2<|im_end|>]",
         turn("system", "Own") + asked(r": ? Use \boxed{}.") + "[!<|im_end|>]",
     ]
+
+
+def test_a_prompt_template_keeps_doubled_braces_and_never_shows_the_answer(shown):
+    (text,) = shown(ROWS[:1], data__prompt_template=r"{prompt} {{answer}} \boxed{{}}")
+    assert r"007? {answer} \boxed{}" in text
+    with pytest.raises(UserError, match=r"would show the model its answer.* write \{\{answer\}\}"):
+        shown(ROWS, data__prompt_template="{prompt} End with <answer>{answer}</answer>")
+    for blank in (None, " "):
+        with pytest.raises(UserError, match="row 1: the prompt is empty"):
+            shown([{"prompt": blank, "completion": "b"}], data__prompt_template="Q: {prompt}")
+
+
+def test_a_token_without_an_embedding_is_named(shown, tmp_path):
+    folder, tokenizer = tiny.make_model(tmp_path), tiny.make_tokenizer()
+    tokenizer.add_tokens([f"<new{n}>" for n in range(9)])
+    tokenizer.save_pretrained(folder)
+    with pytest.raises(UserError, match="row 2: the model has no embedding for <new8>"):
+        shown([{"text": "<new0>"}, {"text": "a<new8>"}], model=folder)
 
 
 def test_turns_in_the_prompt_or_of_weight_0_are_not_trained(shown):

@@ -30,6 +30,7 @@ def test_reward(train, start, pack):
     one, two = train("reward", **settings), train("reward", train__steps=2, **settings)
     assert (one.metrics[0]["loss"], one.metrics[0]["accuracy"]) == pytest.approx((math.log(2), 0.5))
     stock = naive.load_classifier(one.model)
+    stock.get_input_embeddings().padding_idx = None  # as in the model that the run started from
     assert_took_gradient(two, stock, reward_loss(stock), load=naive.load_classifier)
 
 
@@ -83,7 +84,7 @@ def test_kto(train, start, pack):
 @pytest.mark.parametrize("method", ["reward", "dpo", "kto"])
 def test_preferences_are_learned(train, configure, method):
     rows = configure(method).data.train[0].rows
-    *_, last = train(method, train={"steps": 12, "lr": 3e-3}, data__eval=rows).metrics
+    *_, last = train(method, train={"steps": 25, "lr": 5e-3}, data__eval=rows).metrics
     assert last["eval/accuracy"] == pytest.approx(1)
     assert last["eval/margin"] > 0
 

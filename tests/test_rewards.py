@@ -37,6 +37,15 @@ def math():
         ("\\boxed{8}", "\\sqrt{8}", 0),
         ("#### -3", -3, 1),
         ("#### 3", -3, 0),
+        ("\\boxed{18.9}", "\\$18.90", 1),
+        ("\\boxed{5.4}", "5.4 \\text{ cents}", 1),
+        ("#### 0.00001", 1e-5, 1),
+        ("#### 1", "1e-5", 0),
+        ("#### **18**", "18", 1),
+        ("It is **18**.", "18", 1),
+        ("So \\boxed{18}.\n#### Step 3", "18", 1),
+        ("\\boxed{\\text{silent}}", "listen", 0),
+        ("She is \\boxed{evelyn}.", "\\text{Evelyn}", 1),
         ("", 7, 0),
         ("7", None, None),
         ("7", "", None),
@@ -58,6 +67,12 @@ def test_exact_format_and_regex():
     good = "<think>\na\n</think>\n<answer>b</answer>\n"
     assert Format()([good, good + "more", good * 2, "<answer>b</answer>"]) == [1, 0, 0, 0]
     assert Regex(r"#### \d")([tiny.chat("", "so #### 4")[1:], "####"]) == [1, 0]
+
+
+def test_a_prompt_that_opens_the_reasoning_counts_for_the_format(train):
+    assert Format()(["a</think><answer>b</answer>"] * 2, [True, None]) == [1, 0]
+    data = {"train": [{"prompt": "Q <think>\n"}], "chat": False}
+    assert train("grpo", rewards=["tag_count"], data=data).metrics[0]["reward/mean"] == 0.25
 
 
 def test_tag_count_repetition_and_length():
@@ -85,7 +100,7 @@ def test_a_function_gets_what_trl_gives_it(train):
     assert calls[0]["level"] == [3] * 4
     assert calls[0]["completion_ids"] == [line["completion_ids"] for line in lines]
     assert calls[0]["completions"][0] == [{"role": "assistant", "content": lines[0]["completion"]}]
-    train("grpo", rewards=[spy], data__train=[{"prompt": "Hi"}])
+    train("grpo", rewards=[spy], data__train=[{"prompt": "Hi"}], data__system="Think.")
     assert calls[1]["prompts"] == ["Hi"] * 4
     assert all(isinstance(completion, str) for completion in calls[1]["completions"])
 
@@ -115,6 +130,7 @@ def divides(answer):
         ([divides], r"divides failed on data\.train, row 4 .*ZeroDivisionError.*test_rewards\.py"),
         ([lambda completions: [1.0]], "should return a list of 20 numbers"),
         ([lambda completions: completions], "not a number"),
+        ([lambda completions: [np.ones(2)] * 20], "not a number"),
         ([lambda completions, gold: []], "needs the column gold, but data.train has only"),
         ([{"name": "exact", "args": {"column": "gold"}}], "exact needs the column gold"),
         (["maths"], r"Did you mean math\?"),

@@ -3,6 +3,7 @@
 import json
 import shutil
 from itertools import product
+from pathlib import Path
 
 import naive
 import pytest
@@ -156,6 +157,15 @@ def test_another_run_is_never_overwritten(train, capsys):
         train(output=first.output)
 
 
+def test_a_run_does_not_resume_on_a_model_that_was_replaced(configure, interrupt, train, tmp_path):
+    folder = tiny.make_model(tmp_path / "model")
+    config = configure(model=folder, lora=True, train__steps=3, checkpoint__every=1)
+    interrupt(config, after=2)
+    shutil.copy(train(model=folder).model / "model.safetensors", folder)
+    with pytest.raises(UserError, match="the files of model have changed"):
+        trueup.train(config)
+
+
 def test_a_users_files_are_never_overwritten(train, tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
     with pytest.raises(UserError, match=r"its config\.yaml would be overwritten"):
@@ -199,12 +209,20 @@ def test_faulty_models_are_named(train, model, tmp_path):
         change(tmp_path / name)
         return tmp_path / name
 
+    def edit_config(**changes):
+        config = json.loads(Path(model, "config.json").read_text()) | changes
+        return lambda folder: (folder / "config.json").write_text(json.dumps(config))
+
     remote = json.dumps({"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}})
     cases = {
         "is not a folder": tmp_path / "absent",
         "holds no model": tmp_path,
         "cannot load nobody/nothing": "nobody/nothing",
         "cannot load .*cut": damaged("cut", lambda f: (f / "model.safetensors").write_bytes(b"x")),
+        "cannot load .*wide": damaged("wide", edit_config(hidden_size=64)),
+        "cannot load .*typed": damaged("typed", edit_config(hidden_size="wide")),
+        "cannot load .*bare": damaged("bare", lambda f: (f / "tokenizer.json").write_text("{}")),
+        "reads ahead": tiny.make_model(tmp_path / "bert", "bert"),
         "needs its own code": damaged("remote", lambda f: (f / "config.json").write_text(remote)),
     }
     for message, name in cases.items():

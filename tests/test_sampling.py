@@ -49,6 +49,11 @@ def test_sixteen_bit_sampler_stays_near_the_trainer(train, dtype, lora):
     assert all(line["sampler/logprob_gap"] < 0.02 for line in result.metrics)
 
 
+def test_a_model_that_attends_twice_a_layer_is_sampled_through_its_own_cache(train, family, capsys):
+    assert train("grpo", model=family("diffllama")).metrics[0]["sampler/logprob_gap"] < 1e-4
+    assert "one sequence at a time" in capsys.readouterr().err
+
+
 def test_greedy_equals_generate(make_sampler, model):
     samples, stock = make_sampler().sample(Request(PROMPTS, 1, 15, 0)), naive.load(model)
     for prompt, (completion,) in zip(PROMPTS, samples, strict=True):

@@ -3,12 +3,14 @@
 import re
 from pathlib import Path
 
+import naive
 import pytest
 import tiny
 import torch
 from tiny import chat
 from transformers import AutoModelForCausalLM
 
+from trueup import UserError
 from trueup.data.template import Template
 from trueup.records import Group
 
@@ -86,6 +88,47 @@ def test_published_templates(path, messages):
     for message in messages[1::2]:
         reply = message["content"].removeprefix("<think>\n")
         assert re.search(rf"{re.escape(reply)}<[^<>]+>\]", shown)
+
+
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": "是"}}}
+CALLING = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+ONLY_TALK = tiny.CHATML.replace("in messages", "in messages if m.role != 'tool'")
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "lost"),
+    [
+        (DROPS_OLD_REASONING, {"messages": [*chat("a"), CALLING]}, "tool calls"),
+        (ONLY_TALK, {"prompt": [*chat("a"), {"role": "tool", "content": "1"}]}, "tool results"),
+        (tiny.CHATML, {"prompt": "a", "tools": [CALL]}, "the list of tools"),
+        (
+            tiny.CHATML,
+            {"prompt": "a", "completion": chat("a", "b")[1] | {"reasoning_content": "hm"}},
+            "reasoning_content",
+        ),
+    ],
+)
+def test_what_a_template_would_leave_out_is_refused(train, tmp_path, template, row, lost):
+    folder = tiny.make_model(tmp_path / "model", template=template)
+    with pytest.raises(UserError, match=f"row 1: the chat template has no place for {lost}"):
+        train(model=folder, data__train=[{"completion": "b"} | row])
+
+
+def test_a_template_that_pastes_arguments_in_gets_them_as_text():
+    pasting = tiny.CHATML.replace("call.function | tojson", "'f ' + call.function.arguments")
+    tokenizer = tiny.make_tokenizer(pasting)
+    found = Template(tokenizer, set(), True).chat_sequences([*chat("a"), CALLING], 0, None)
+    assert tiny.show(tokenizer, Group([], found))[0].endswith(
+        '[<call>f {"x": "是"}</call><|im_end|>]'
+    )
+
+
+def test_a_row_of_several_sequences_is_one_sample(train, tmp_path):
+    folder = tiny.make_model(tmp_path / "model", template=DROPS_OLD_REASONING)
+    rows = [{"messages": REASONING}, {"messages": chat("a", "b")}]
+    (metrics,) = train(model=folder, data__train=rows, train__normalize="sample").metrics
+    expected = naive.sft_loss(naive.load(folder), folder, rows, "sample")
+    assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_an_untrained_end_of_turn_row_is_reported_under_lora(train, tmp_path, capsys):

@@ -68,7 +68,9 @@ def make_tokenizer(template=CHATML, merges=()):
 def make_model(folder, family="llama", template=CHATML, **changes):
     tokenizer = make_tokenizer(template)
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
-    config = AutoConfig.for_model(family, vocab_size=VOCABULARY, **FAMILIES[family] | ids | changes)
+    config = AutoConfig.for_model(
+        family, vocab_size=VOCABULARY, **FAMILIES.get(family, SIZES) | ids | changes
+    )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)

@@ -38,8 +38,11 @@ def train(config: Config) -> Result:
     check_installed(config.log)
     job, folder = Job(config, training=True), RunFolder(str(config.output))
     with closing(job.scorer), folder.claimed(), _memory_advice():
-        identity = {"data_fingerprint": job.batches.fingerprint()}
-        earlier = folder.earlier_run(job.config, identity["data_fingerprint"])
+        identity = {
+            "data_fingerprint": job.batches.fingerprint(),
+            "model_fingerprint": job.source.fingerprint(),
+        }
+        earlier = folder.earlier_run(job.config, identity)
         if folder.model.exists():
             note(f"This run has already finished. Its model is in {folder.model}.")
         else:
@@ -73,6 +76,10 @@ def _train(job: Job, folder: RunFolder, identity: dict[str, str]) -> None:
         loop.Loop(config, method, optimizer, job.batches, job.held_out, checkpoints, sinks).run(
             steps_done
         )
+        if not all(parameter.isfinite().all() for parameter in method.trainable.values()):
+            raise UserError(
+                "The trained weights are not finite, so none are saved. Lower train.lr."
+            )
         with written_whole(folder.model) as path:
             job.save(method, path)
     note(f"Saved the model in {folder.model}.")

@@ -4,6 +4,7 @@ import math
 import os
 import platform
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -150,6 +151,14 @@ class Job:
             sources, setting, self.template, self.config, self.source.context_length
         )
         self.scorer.check_columns(groups, setting)
+        rows = self.source.embedding_rows
+        for group in groups if len(self.source.tokenizer) > rows else ():
+            token = max(chain(group.prompt, *(c.ids for c in group.completions)))
+            if token >= rows:
+                raise UserError(
+                    f"{group.row and group.row.origin}: the model has no embedding for "
+                    f"{self.source.tokenizer.decode([token])}, though its tokenizer has that token."
+                )
         return groups
 
     def _settle_memory(self, trained: list[Policy]) -> None:
@@ -166,6 +175,8 @@ class Job:
 def _settle_schedule(config: Config, steps_per_epoch: int) -> dict[str, Any]:
     train = config.train
     steps = train.steps or _round_up((train.epochs or 1) * steps_per_epoch)
+    if (train.warmup_steps or 0) > steps:
+        warn(f"train.warmup_steps is above the run's {steps} steps, so train.lr is never reached.")
     if train.min_lr > config.lr:
         raise UserError(f"train.min_lr is above train.lr, which is {config.lr}.")
     return {

@@ -38,7 +38,8 @@ class Loop:
             self.sinks.log(metrics, groups)
             skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
             if skipped:
-                _report_not_finite(step, give_up=skipped == min(MAX_SKIPPED_IN_A_ROW, last))
+                limit = min(2, last) if step == last else MAX_SKIPPED_IN_A_ROW
+                _report_not_finite(step, give_up=skipped >= limit)
             elif _is_due(step, self.config.checkpoint.every):
                 self.checkpoints.save(step)
 

@@ -20,6 +20,7 @@ class Row:
     is_good: bool | None = None  # KTO's label
     tools: list[dict[str, Any]] | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # handed to rewards
+    text_prompt: str | None = None  # where the user gave text, which a system prompt made a chat
 
 
 @dataclass

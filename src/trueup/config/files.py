@@ -11,7 +11,10 @@ from trueup.config.tree import Config
 from trueup.errors import UserError
 
 # Free text: as YAML, "Q: {prompt}" would be a mapping and "Use #### 7" would lose its end.
-TEXT_SETTINGS = ("data.system", "data.prompt_template", "rollout.stop", "output", "model")
+TEXT_SETTINGS = (
+    *("model", "revision", "output", "data.system", "data.prompt_template", "rollout.stop"),
+    *("log.wandb.project", "log.wandb.name", "log.wandb.entity"),
+)
 
 
 class _NoRepeatedKeys(yaml.SafeLoader):

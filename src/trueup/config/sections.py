@@ -138,6 +138,7 @@ class Data(Section):
     def _known_encoding(cls, encoding: str) -> str:
         try:
             name = codecs.lookup(encoding).name
+            "a".encode(encoding)  # some codecs, such as hex, are not for text
         except LookupError:
             raise ValueError("is not an encoding, such as utf-8, utf-16 or gbk") from None
         return "utf-8-sig" if name == "utf-8" else encoding

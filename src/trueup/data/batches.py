@@ -1,6 +1,7 @@
 """The order of the data: a function of the seed and a count, so a resume needs only the count."""
 
 import hashlib
+import json
 import math
 
 import numpy as np
@@ -37,8 +38,8 @@ class Batches:
     def fingerprint(self) -> str:
         """Tells a resumed run whether its data is still the same."""
         digest = hashlib.sha256()
-        for group in self.groups:
-            targets = [(completion.ids, completion.trained) for completion in group.completions]
-            answer = group.row and (group.row.columns.get("answer"), group.row.is_good)
-            digest.update(repr((group.prompt, targets, answer)).encode())
+        for row in (group.row for group in self.groups if group.row):
+            # Rows, not tokens: some chat templates hold today's date.
+            content = (row.prompt, row.reply, row.worse_replies, row.is_good, row.tools)
+            digest.update(json.dumps([content, row.columns], default=str).encode())
         return digest.hexdigest()

@@ -18,7 +18,7 @@ BAD_ROWS_SHOWN = 5
 def load_groups(
     sources: list[Source], setting: str, template: Template, config: Config, context_length: int
 ) -> list[Group]:
-    check_prompt_template(config.data.prompt_template)
+    check_prompt_template(config.data)
     if config.data.chat is True and not template.is_chat:
         raise UserError("data.chat is true, but the model has no chat template.")
     by_preference = {"reward": _scored_group, "dpo": _ranked_group, "kto": _ranked_group}
@@ -46,14 +46,18 @@ def load_groups(
 
 
 def _prompt_group(row: Row, template: Template) -> Group:
-    if isinstance(row.prompt, str) and not template.is_chat:
-        return Group(template.plain_prompt(row.prompt), [], row)
     if isinstance(row.prompt, list) and isinstance(row.reply, list):
         # The model writes a conversation's last turn.
         messages = row.prompt + row.reply
         ends_with_reply = bool(row.reply) and messages[-1]["role"] == "assistant"
         row = replace(row, prompt=messages[:-1] if ends_with_reply else messages)
-    return Group(template.chat_prompt(as_messages(row.prompt, "user"), row.tools), [], row)
+    if isinstance(row.prompt, str) and not template.is_chat:
+        ids = template.plain_prompt(row.prompt)
+    else:
+        ids = template.chat_prompt(as_messages(row.prompt, "user"), row.tools)
+    if template.opens_reasoning(ids):
+        row.columns["opens_reasoning"] = True
+    return Group(ids, [], row)
 
 
 def _supervised_group(row: Row, template: Template) -> Group:

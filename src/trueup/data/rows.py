@@ -23,7 +23,7 @@ NAMES = {
     "label": ("label", "kto_tag"),
 }
 ROLES = ("system", "developer", "user", "assistant", "tool")
-PLACEHOLDER = re.compile(r"(?<!\\boxed)\{([^\W\d]\w*)\}")
+PLACEHOLDER = re.compile(r"\{(\{\w*\})\}|(?<!\\boxed)\{([^\W\d]\w*)\}")  # {{text}} or {column}
 
 
 class BadRow(Exception):
@@ -44,6 +44,7 @@ def read_row(origin: str, record: Any, settings: Data, has_template: bool, is_rl
     is_conversation = isinstance(prompt, list) or isinstance(reply, list)
     if is_conversation and settings.chat is False:
         raise BadRow("it is a conversation, but data.chat is false")
+    text_prompt = prompt if isinstance(prompt, str) and not is_conversation else None
     if is_conversation or (system and prompt and has_template):
         prompt, reply = as_messages(prompt, "user"), as_messages(reply, "assistant")
         if system and not any(message["role"] in ("system", "developer") for message in prompt):
@@ -56,10 +57,10 @@ def read_row(origin: str, record: Any, settings: Data, has_template: bool, is_rl
     columns = dict(record)
     if "answer" in ours:
         columns["answer"] = ours["answer"]
-    elif reply:
+    elif reply and (isinstance(reply, str) or reply[-1]["role"] == "assistant"):
         columns["answer"] = reply if isinstance(reply, str) else reply[-1]["content"]
     tools = _json(ours["tools"], "tools") if ours.get("tools") else None
-    return Row(origin, prompt, reply, tools=tools, columns=columns)
+    return Row(origin, prompt, reply, tools=tools, columns=columns, text_prompt=text_prompt)
 
 
 def as_messages(value: Content | None, role: str) -> list[Message]:
@@ -93,6 +94,8 @@ def _prompt_and_reply(
     reply: Content | None
     if "messages" in ours:
         messages = _messages(_json(ours["messages"], "messages"))
+        if "completion" in ours and messages and messages[-1]["role"] != "assistant":
+            messages += as_messages(read_content(ours["completion"], "completion"), "assistant")
         roles = [message["role"] for message in messages]
         first = roles.index("assistant") if "assistant" in roles else len(roles)
         prompt, reply = messages[:first], messages[first:]
@@ -102,38 +105,61 @@ def _prompt_and_reply(
     elif "text" in ours:
         if settings.prompt_template:
             raise BadRow("plain text has no prompt for data.prompt_template")
-        return "", _text(ours["text"], "text")
+        text = _text(ours["text"], "text")
+        if str(ours.get("completion", "")).strip() not in text and "text" not in settings.columns:
+            raise BadRow(
+                "it has a text and a separate reply. Name the text's column in "
+                "data.columns.prompt to train the reply, or in data.columns.text to train the text"
+            )
+        return "", text
     else:
         raise BadRow(f"there is no messages, prompt or text. {column_hint(record, 'prompt')}")
 
     if template := settings.prompt_template:
         if isinstance(prompt, str):
-            return _fill(template, record | ({"prompt": prompt} if prompt else {})), reply
+            return fill(template, record | ({"prompt": prompt} if "prompt" in ours else {})), reply
         last = max((i for i, m in enumerate(prompt) if m["role"] == "user"), default=None)
         if last is None:
             raise BadRow("there is no user turn for data.prompt_template")
-        filled = _fill(template, record | {"prompt": prompt[last]["content"]})
+        filled = fill(template, record | {"prompt": prompt[last]["content"]})
         prompt[last] = prompt[last] | {"content": filled}
     if isinstance(prompt, str) and not prompt.strip():
         raise BadRow("the prompt is empty")
     return prompt, reply
 
 
-def check_prompt_template(template: str | None) -> None:
-    if template and not PLACEHOLDER.search(template):
+def check_prompt_template(settings: Data) -> None:
+    if not settings.prompt_template:
+        return
+    names = [match[2] for match in PLACEHOLDER.finditer(settings.prompt_template) if match[2]]
+    if not names:
         raise UserError("data.prompt_template needs {prompt}, or another column's name in braces.")
-
-
-def _fill(template: str, record: dict[str, Any]) -> str:
-    def value(match: re.Match[str]) -> str:
-        if match[1] not in record:
-            raise BadRow(
-                f"there is no column {match[1]}, which data.prompt_template names. "
-                + suggest(match[1], record)
+    for ours in ("answer", "completion"):
+        for name in set(names) & {settings.columns.get(ours), ours}:  # type: ignore[call-overload]
+            raise UserError(
+                f"data.prompt_template would show the model its {ours}, through {{{name}}}. "
+                f"For that text itself, write {{{{{name}}}}}."
             )
-        return _text("" if record[match[1]] is None else record[match[1]], match[1])
 
-    return PLACEHOLDER.sub(value, template)
+
+def fill(template: str, record: dict[str, Any]) -> str:
+    values = []
+
+    def value(match: re.Match[str]) -> str:
+        if (name := match[2]) is None:
+            return match[1]
+        if name not in record:
+            raise BadRow(
+                f"there is no column {name}, which data.prompt_template names. "
+                + suggest(name, record)
+            )
+        values.append(_text("" if record[name] is None else record[name], name))
+        return values[-1]
+
+    filled = PLACEHOLDER.sub(value, template)
+    if not "".join(values).strip():
+        raise BadRow("the prompt is empty")
+    return filled
 
 
 def read_content(value: Any, name: str) -> Content:
@@ -158,7 +184,8 @@ def _message(item: dict[str, Any]) -> Message:
     if item.get("content") is None and "tool_calls" not in message:
         raise BadRow(f"a message of the {role} has no content")
     if "tool_calls" in message:
-        message["tool_calls"] = [_tool_call(c) for c in _json(message["tool_calls"], "tool_calls")]
+        calls = _json(message["tool_calls"], "tool_calls")
+        message["tool_calls"] = list(map(_tool_call, calls if isinstance(calls, list) else [calls]))
     content = message.get("content", "")
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]

@@ -14,6 +14,7 @@ Record = tuple[str, Any]
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zip", ".xlsx")
 DEFAULT_SPLITS = {"data.train": ["train"], "data.eval": ["validation", "test", "dev", "eval"]}
+HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
 def read_records(source: Source, setting: str, encoding: str) -> Iterator[Record]:
@@ -35,6 +36,11 @@ def _read(source: Source, setting: str, encoding: str) -> Iterator[Record]:
     if source.subset or source.split:
         raise UserError(f"{setting}: subset and split are for hub datasets, not {source.path}.")
     files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
+    held_out = [file for file in files if HELD_OUT_NAME.search(file.stem)]
+    if 0 < len(held_out) < len(files):
+        raise UserError(
+            f"{setting}: {path} mixes {held_out[0].name} with training files. Name the files."
+        )
     for file in files:
         if file.is_dir() or file.suffix.lower() in OTHER_SUFFIXES:
             raise UserError(f"{setting}: {file} is not a JSON or JSONL file.")

@@ -1,5 +1,8 @@
 """Tokens from the model's own chat template. Each trained turn sees what inference would send."""
 
+import copy
+import json
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
@@ -10,6 +13,10 @@ from trueup.records import Completion, Content, Message
 
 Tools = list[dict[str, Any]] | None
 MARK = "\u2e2eMARK\u2e2e"
+
+
+class UnrenderedRow(BadRow):
+    pass
 
 
 class Template:
@@ -24,13 +31,18 @@ class Template:
         self.stop_ids = stop_ids | ({self.end_of_turn} if self.end_of_turn is not None else set())
 
     def chat_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
+        self._refuse_what_is_lost(messages, tools)
         return self._encode(self._render(messages, tools, ask_for_reply=True))
+
+    def opens_reasoning(self, prompt: list[int]) -> bool:
+        return bool(self.tokenizer.decode(prompt[-12:]).rstrip().endswith("<think>"))
 
     def chat_sequences(self, messages: list[Message], first: int, tools: Tools) -> list[Completion]:
         """The conversation, training assistant turns from `first` on.
 
         That is one sequence, unless the template rewrites earlier turns as it goes.
         """
+        self._refuse_what_is_lost(messages, tools)
         sequences: list[tuple[list[int], list[bool]]] = []
         for turn in range(first, len(messages)):
             if messages[turn]["role"] != "assistant" or messages[turn].get("weight") == 0:
@@ -48,6 +60,7 @@ class Template:
         if isinstance(prompt, str) and isinstance(reply, str) and not (prompt and self.is_chat):
             return list(self.tokenizer.encode(prompt + reply, verbose=False))
         messages = as_messages(prompt, "user") + as_messages(reply, "assistant")
+        self._refuse_what_is_lost(messages, tools)
         return self._encode(self._render(messages, tools, ask_for_reply=False))
 
     def plain_prompt(self, text: str) -> list[int]:
@@ -73,6 +86,12 @@ class Template:
         before = self._render(messages[:-1], tools, ask_for_reply=True)
         after = self._render(messages, tools, ask_for_reply=False)
         content = messages[-1]["content"]
+        reasoning = str(messages[-1].get("reasoning_content", "")).strip()
+        if reasoning not in after[len(before) :]:
+            raise BadRow(
+                "the chat template has no place for reasoning_content. "
+                "Move it into the content, inside <think> and </think>"
+            )
         loses_reasoning = "</think>" in content and "</think>" not in after[len(before) :]
         if not after.startswith(before) or loses_reasoning:
             if "tool_calls" in messages[-1]:
@@ -84,6 +103,21 @@ class Template:
         merged = whole[: len(context)] != context  # a token spans the boundary
         reply = self._encode(after[len(before) :]) if merged else whole[len(context) :]
         return context, self._through_end_of_turn(reply)
+
+    def _refuse_what_is_lost(self, messages: list[Message], tools: Tools) -> None:
+        """A template that knows nothing of tools leaves them out without a word."""
+        no_calls = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
+        no_results = [m | {"content": MARK} if m["role"] == "tool" else m for m in messages]
+        for part, without in {
+            "tool calls": (no_calls, tools),
+            "tool results": (no_results, tools),
+            "the list of tools": (messages, None),
+        }.items():
+            if without != (messages, tools):
+                whole = self._render(messages, tools, ask_for_reply=False)
+                with suppress(UnrenderedRow):  # then the template does read that part
+                    if self._render(*without, ask_for_reply=False) == whole:
+                        raise BadRow(f"the chat template has no place for {part}")
 
     def _through_end_of_turn(self, reply: list[int]) -> list[int]:
         """Drops what the template puts between turns, such as a newline."""
@@ -122,7 +156,21 @@ class Template:
                 )
             )
         except (TemplateError, TypeError, ValueError) as error:
-            raise BadRow(f"the chat template refuses it: {first_line(error)}") from None
+            if (
+                isinstance(error, TypeError)
+                and (encoded := _arguments_as_text(messages)) != messages
+            ):
+                return self._render(encoded, tools, ask_for_reply)
+            raise UnrenderedRow(f"the chat template refuses it: {first_line(error)}") from None
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    """For templates, as DeepSeek's, that paste a call's arguments in without encoding them."""
+    messages = copy.deepcopy(messages)
+    for function in (call["function"] for m in messages for call in m.get("tool_calls", ())):
+        if not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return messages

@@ -31,7 +31,7 @@ class Online(Method):
             for part in np.array_split(order, min(plan.minibatches, len(groups))):
                 chosen = [groups[index] for index in sorted(part)]
                 limit = self.config.rollout.max_new_tokens
-                weigh(completions_of(chosen), self.config.train.normalize, limit)
+                weigh([[c] for c in completions_of(chosen)], self.config.train.normalize, limit)
                 yield chosen
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from trueup.methods.base import Loss, Method
 from trueup.objectives.weights import weigh
 from trueup.packing import Pack
-from trueup.records import Group, completions_of
+from trueup.records import Group
 
 
 class Sft(Method):
     def updates(self, groups: list[Group], step: int) -> Iterator[list[Group]]:
-        weigh(completions_of(groups), self.config.train.normalize)
+        # A row is one sample, also where its template makes several sequences of it.
+        weigh([group.completions for group in groups], self.config.train.normalize)
         yield groups
 
     def loss(self, pack: Pack) -> Loss:

@@ -10,7 +10,7 @@ from trueup.atomic import written_whole
 from trueup.device import CPU
 from trueup.errors import UserError, first_line, note
 from trueup.model.load import load_base, load_head
-from trueup.model.lora import adapt, adapter_settings
+from trueup.model.lora import adapt, adapter_settings, merge
 from trueup.model.save import as_classifier, save_generation_config, save_weights
 from trueup.model.source import ModelSource, find_model, loading
 
@@ -64,19 +64,9 @@ def _write(source: ModelSource, ids: torch.Tensor, dtype: torch.dtype, path: Pat
 
     expected: torch.Tensor = whole()(input_ids=ids).logits
     if source.adapter:
-        _untie_adapted_head(base)
-        adapted.merge_and_unload()
+        merge(adapted)
     save_weights(whole().to(dtype), path)
     if not source.is_classifier:
         save_generation_config(source, source.stop_ids, path)
     source.tokenizer.save_pretrained(path)
     return expected
-
-
-def _untie_adapted_head(model: Any) -> None:
-    """Merging into a matrix that embeds and predicts would change both jobs."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    is_adapted = hasattr(embedding, "base_layer") or hasattr(head, "base_layer")
-    if is_adapted and head is not None and head.weight is embedding.weight:
-        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.clone())
-        model.config.tie_word_embeddings = False

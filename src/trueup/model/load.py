@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trueup.config.sections import Lora
 from trueup.errors import UserError, note, warn
 from trueup.model.fused_lora import fuse_layers
-from trueup.model.lora import adapt, adapter_settings
+from trueup.model.lora import adapt, adapter_settings, merge
 from trueup.model.policy import Policy, ScalarModel
-from trueup.model.probe import choose_path
+from trueup.model.probe import check_causal, choose_path
 from trueup.model.source import ModelSource, loading
 
 SCORE_KEY = "base_model.model.score.weight"  # where peft keeps a classifier's head
@@ -34,11 +34,15 @@ class Loader:
             )
             model = adapt(model, source, lora if training else adapter_settings(source))
         if in_full and source.adapter:
-            model = model.merge_and_unload().requires_grad_()
+            model = merge(model).requires_grad_()
+        for parameter in model.parameters():
+            if parameter.requires_grad:  # such as an adapter's modules_to_save
+                parameter.data = parameter.data.float()
         fuse_layers(model)
         model.eval()  # for good: this is what turns every kind of dropout off
 
         policy = Policy(model, self.device, self.dtype)
+        check_causal(policy, source.name)
         if reason := choose_path(policy):
             note(f"{source.name} runs one sequence at a time, which is slower, because {reason}.")
         return policy
@@ -50,6 +54,8 @@ class Loader:
 
     def _share(self, source: ModelSource) -> Any:
         """Modules of its own, for its own adapter, around the one copy of the weights."""
+        if source.adapter_extras.keys() - {SCORE_KEY}:  # it changes some of those weights
+            return load_base(source, self.dtype, self.device).requires_grad_(False)
         key = (source.base, source.revision, *source.config_changes.items())
         if key not in self.frozen:
             self.frozen[key] = load_base(source, self.dtype, self.device).requires_grad_(False)
@@ -99,4 +105,7 @@ def load_base(source: ModelSource, dtype: torch.dtype, device: torch.device) -> 
         raise UserError(
             f"model: {source.base} lacks {len(missing)} of its weights, such as {missing[0]}."
         )
+    if source.carried_embeddings:
+        rows = next(iter(source.carried_embeddings.values()))[0]
+        model.resize_token_embeddings(rows, mean_resizing=False)
     return model

@@ -1,6 +1,7 @@
 """LoRA through peft: new adapters, and those of earlier runs."""
 
 import copy
+import warnings
 from typing import Any
 
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -13,6 +14,7 @@ from trueup.errors import UserError, suggest
 from trueup.model.source import ModelSource
 
 START, NEW = "start", "new"  # the adapters of a stack
+ROUTERS = {"gate", "router"}
 
 
 def settle_lora(config: Config, source: ModelSource) -> Lora | None:
@@ -52,14 +54,16 @@ def adapt(model: Any, source: ModelSource, settings: Lora | None) -> Any:
     if source.is_classifier:  # the head is kept outside peft; see `ScalarModel`
         kept = [name for name in saved.modules_to_save or [] if name not in ("score", "classifier")]
         saved.task_type, saved.modules_to_save = None, kept or None
-    model = PeftModel.from_pretrained(
-        model,
-        source.adapter,
-        START if stacked else "default",
-        is_trainable=True,
-        config=saved,
-        revision=source.adapter_revision,
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*unexpected adapter keys: \[[\w.']*score\.weight'\]")
+        model = PeftModel.from_pretrained(
+            model,
+            source.adapter,
+            START if stacked else "default",
+            is_trainable=True,
+            config=saved,
+            revision=source.adapter_revision,
+        )
     if stacked:
         if saved.use_dora or saved.modules_to_save or isinstance(saved.target_modules, str):
             raise UserError(f"lora: no other adapter can be stacked on {source.name}. Remove lora.")
@@ -68,6 +72,18 @@ def adapt(model: Any, source: ModelSource, settings: Lora | None) -> Any:
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(NEW in name.split("."))
     return model
+
+
+def merge(adapted: Any) -> Any:
+    model = adapted.get_base_model()
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if head is not None and (type(embedding), type(head)) != (nn.Embedding, nn.Linear):
+        # Merging into a matrix that both embeds and predicts would change both jobs.
+        if hasattr(embedding, "base_layer") or hasattr(head, "base_layer"):
+            getattr(head, "base_layer", head).weight = nn.Parameter(head.weight.detach().clone())
+        if head.weight is not embedding.weight:
+            model.config.tie_word_embeddings = False
+    return adapted.merge_and_unload()
 
 
 def flatten_stack(model: Any) -> None:
@@ -97,7 +113,7 @@ def _peft_config(model: Any, settings: Lora, source: ModelSource) -> Any:
             name.rpartition(".")[2]
             for name, module in layers.items()
             if module is not head and not isinstance(module, nn.Embedding)
-        }
+        } - ROUTERS
     for target in sorted(targets):
         if not any(name == target or name.endswith(f".{target}") for name in layers):
             choices = sorted({name.rpartition(".")[2] for name in layers})

@@ -26,11 +26,16 @@ class Policy:
         self.model = model.get_base_model() if self.adapted else model  # LoRA layers included
         self.device, self.dtype = device, dtype
         self.packed = False  # until the probe has shown that packs give the stock model's result
+        self.stock_attention = self.model.config._attn_implementation
         self.trainable: dict[str, nn.Parameter] = {
             name: parameter
             for name, parameter in self.model.named_parameters()
             if parameter.requires_grad
         }
+
+    def step_down(self) -> None:
+        self.packed = False
+        self.model.set_attn_implementation(self.stock_attention)
 
     def autocast(self) -> AbstractContextManager[Any]:
         return devices.autocast(self.device, self.dtype)

@@ -1,11 +1,13 @@
 """Tries the fast path against the stock model, on the real weights and device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trueup.errors import first_line
+from trueup.errors import UserError, first_line
 from trueup.model import attention
 from trueup.model.policy import Policy
 from trueup.packing import lay_out
@@ -15,14 +17,36 @@ from trueup.records import Completion, Group
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
 
 
+def check_causal(policy: Policy, name: str) -> None:
+    """A model that sees the token it predicts would train to a loss of 0, and learn nothing."""
+    ids = torch.arange(8, device=policy.device)[None]
+    with _tracked_embedding(policy) as embedded, policy.autocast():
+        hidden = policy.model.base_model(input_ids=ids, use_cache=False)[0]
+        (influence,) = torch.autograd.grad(hidden[0, :4].float().sin().mean(), embedded[0])
+    earlier, later = influence.float().reshape(2, -1).norm(dim=1)
+    if later > earlier * TOLERANCE[policy.dtype] / 10:
+        raise UserError(f"model: {name} reads ahead, so it is no causal language model.")
+
+
 def choose_path(policy: Policy) -> str | None:
     """Turns packing on where it is right. Otherwise returns the reason why it is not."""
-    stock_attention = policy.model.config._attn_implementation
     reason = _ruled_out_by_config(policy.model) or _ruled_out_by_trial(policy)
     if reason:
-        policy.packed = False
-        policy.model.set_attn_implementation(stock_attention)
+        policy.step_down()
     return reason
+
+
+@contextmanager
+def _tracked_embedding(policy: Policy) -> Iterator[list[Tensor]]:
+    """Gradients by the embedded tokens show which tokens an output depends on."""
+    embedded: list[Tensor] = []
+
+    def track(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())
+        return embedded[-1].clone()
+
+    with torch.enable_grad(), policy.model.get_input_embeddings().register_forward_hook(track):
+        yield embedded
 
 
 def _ruled_out_by_config(model: Any) -> str | None:
@@ -61,18 +85,12 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
     with torch.no_grad():
         stock = run()
 
-    embedded: list[Tensor] = []
-
-    def track(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())
-        return embedded[0].clone()
-
     model.set_attn_implementation(attention.NAME)
     policy.packed = True
     try:
-        with torch.enable_grad(), model.get_input_embeddings().register_forward_hook(track):
+        with _tracked_embedding(policy) as embedded:
             packed = run()
-            (influence,) = torch.autograd.grad(packed[pack.owner > 0].sin().mean(), embedded)
+            (influence,) = torch.autograd.grad(packed[pack.owner > 0].sin().mean(), embedded[0])
     except attention.UnsupportedAttention as error:
         return str(error)
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:

@@ -45,7 +45,7 @@ def save_reward_model(
 
 
 def reward_tokenizer(source: ModelSource, last_tokens: set[int], is_chat: bool) -> Any:
-    """A stock classifier reads the last token that is not padding, so no conversation ends in it."""
+    """A stock classifier reads the last token that is not padding, so none may end a row."""
     if type(source.config) not in AutoModelForSequenceClassification._model_mapping:
         raise UserError(f"model: transformers has no classifier for {source.config.model_type}.")
     tokenizer = copy.deepcopy(source.tokenizer)
@@ -82,6 +82,8 @@ def save_generation_config(source: ModelSource, stop_ids: set[int], folder: Path
 
 def _save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
     flatten_stack(model)
-    model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+    trained_whole = set(model.peft_config["default"].modules_to_save or ())
+    carried = any(not trained_whole & set(key.split(".")) for key in source.carried_embeddings)
+    model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=carried)
     if source.config_changes:
         (folder / BASE_CHANGES).write_text(json.dumps(source.config_changes), encoding="utf-8")

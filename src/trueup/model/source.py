@@ -1,14 +1,16 @@
 """Finds a model and reads all of it but the weights, so that the data can be checked first."""
 
+import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftConfig
-from safetensors import SafetensorError
+import torch
+from peft import LoraConfig, PeftConfig, load_peft_weights
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
@@ -16,6 +18,8 @@ from trueup.errors import UserError, first_line
 
 # Beside an adapter: the changes to its base's config. A config.json there would hide the base.
 BASE_CHANGES = "base_config_changes.json"
+EMBEDDING_KEY = re.compile(r"\.(embed_tokens|word_embeddings|wte|lm_head)\.(base_layer\.)?weight$")
+SAMPLES_A_FILE = 64
 UNDECLARED_CONTEXT = 2**20  # recurrent and ALiBi models declare no limit
 
 
@@ -31,6 +35,18 @@ class ModelSource:
     config_changes: dict[str, Any]
     generation_config: Any
     tokenizer: Any
+    adapter_extras: dict[str, list[int]]  # the shapes of what it holds besides LoRA's matrices
+
+    def fingerprint(self) -> str:
+        """Tells a resumed run whether its start is still the same, from a sample of the weights."""
+        digest = hashlib.sha256(str(self.tokenizer.chat_template).encode())
+        for folder in filter(None, (self.base, self.adapter)):
+            for path in sorted(Path(folder).glob("*.safetensors")):
+                with path.open("rb") as file:
+                    for part in range(1, SAMPLES_A_FILE):
+                        file.seek(path.stat().st_size * part // SAMPLES_A_FILE)
+                        digest.update(file.read(256))
+        return digest.hexdigest()
 
     @property
     def base_is_classifier(self) -> bool:
@@ -44,6 +60,17 @@ class ModelSource:
     def context_length(self) -> int:
         text_config = self.config.get_text_config()
         return int(getattr(text_config, "max_position_embeddings", None) or UNDECLARED_CONTEXT)
+
+    @property
+    def embedding_rows(self) -> int:
+        """An adapter for a resized model brings its own embedding."""
+        declared = getattr(self.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
+        return max(declared, *(shape[0] for shape in self.carried_embeddings.values()), 0)
+
+    @property
+    def carried_embeddings(self) -> dict[str, list[int]]:
+        extras = self.adapter_extras.items()
+        return {key: shape for key, shape in extras if EMBEDDING_KEY.search(key)}
 
     @property
     def stop_ids(self) -> set[int]:
@@ -66,10 +93,12 @@ def find_model(
 def loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # a damaged file can surface as any kind of error
         if "trust_remote_code" in str(error):
             raise UserError(f"model: {name} needs its own code, which trueup never runs.") from None
-        raise UserError(f"model: cannot load {name}. {first_line(error)}") from None
+        raise UserError(f"model: cannot load {name}. {first_line(error)}") from error
 
 
 def _locate(name: str) -> str:
@@ -99,11 +128,16 @@ def _find(given: str, revision: str | None, context_length: int | None) -> Model
         )
 
     base, base_revision, adapter, adapter_config, changes = name, revision, None, None, {}
+    extras: dict[str, list[int]] = {}
     if optional("adapter_config.json"):
         adapter, adapter_config = name, PeftConfig.from_pretrained(name, revision=revision)
         if not isinstance(adapter_config, LoraConfig):
             raise UserError(f"model: {name} is an adapter, but not a LoRA one.")
         base, base_revision = adapter_config.base_model_name_or_path, adapter_config.revision
+        if not base:
+            raise UserError(f"model: the adapter {name} has no base_model_name_or_path.")
+        weights = load_peft_weights(name, "cpu", revision=revision)
+        extras = {key: list(tensor.shape) for key, tensor in weights.items() if "lora_" not in key}
         if base.startswith("/") and not Path(base).is_dir():
             raise UserError(f"model: {name} is an adapter for {base}, which is no longer there.")
         if saved := optional(BASE_CHANGES):
@@ -127,7 +161,9 @@ def _find(given: str, revision: str | None, context_length: int | None) -> Model
     holder = (name, revision) if optional("generation_config.json") else (base, base_revision)
     try:
         generation_config = GenerationConfig.from_pretrained(holder[0], revision=holder[1])
-    except OSError:
+    except OSError as error:
+        if "not a valid JSON" in str(error):
+            raise
         generation_config = GenerationConfig.from_model_config(config)
     return ModelSource(
         given,
@@ -140,6 +176,7 @@ def _find(given: str, revision: str | None, context_length: int | None) -> Model
         changes,
         generation_config,
         tokenizer,
+        extras,
     )
 
 

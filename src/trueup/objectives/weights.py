@@ -3,13 +3,14 @@
 from trueup.records import Completion
 
 
-def weigh(completions: list[Completion], normalize: str, max_new_tokens: int = 0) -> None:
-    counts = [len(completion.targets) for completion in completions]
+def weigh(samples: list[list[Completion]], normalize: str, max_new_tokens: int = 0) -> None:
+    counts = [sum(len(completion.targets) for completion in sample) for sample in samples]
     total = sum(counts)
-    for completion, count in zip(completions, counts, strict=True):
+    for sample, count in zip(samples, counts, strict=True):
         divisors = {
             "token": total,
-            "sample": len(completions) * count,
-            "constant": len(completions) * max_new_tokens,
+            "sample": len(samples) * count,
+            "constant": len(samples) * max_new_tokens,
         }
-        completion.weight = 1 / divisors[normalize]
+        for completion in sample:
+            completion.weight = 1 / divisors[normalize]

@@ -9,6 +9,7 @@ from trueup.rewards.math_checker import MathChecker
 
 Completions = list[str] | list[list[Message]]
 Scores = list[float | None]
+Flags = list[bool | None] | None
 HAN = r"\u4e00-\u9fff"  # Chinese has no spaces, so each character counts as a word
 
 
@@ -46,12 +47,12 @@ class Format:
     TAGS = ("<think>", "</think>", "<answer>", "</answer>")
     SHAPE = re.compile(r"<think>.*</think>\s*<answer>.*</answer>", re.DOTALL)
 
-    def __call__(self, completions: Completions) -> Scores:
+    def __call__(self, completions: Completions, opens_reasoning: Flags = None) -> Scores:
         return [
             float(
                 all(text.count(tag) == 1 for tag in self.TAGS) and bool(self.SHAPE.fullmatch(text))
             )
-            for text in map(str.strip, _texts(completions))
+            for text in map(str.strip, _with_opening(completions, opens_reasoning))
         ]
 
 
@@ -64,9 +65,9 @@ class Regex:
 
 
 class TagCount:
-    def __call__(self, completions: Completions) -> Scores:
-        tags = Format.TAGS
-        return [sum(text.count(tag) == 1 for tag in tags) / 4 for text in _texts(completions)]
+    def __call__(self, completions: Completions, opens_reasoning: Flags = None) -> Scores:
+        texts = _with_opening(completions, opens_reasoning)
+        return [sum(text.count(tag) == 1 for tag in Format.TAGS) / 4 for text in texts]
 
 
 class Repetition:
@@ -87,7 +88,7 @@ class Repetition:
 
 
 class Length:
-    """LongBench-Write's length score over 100: 1 on target, 0 at a third of it and at four times."""
+    """LongBench-Write's length score over 100: 1 on target, 0 at 1/3 of it and at 4 times."""
 
     def __init__(self, column: str = "length", target: float | None = None) -> None:
         if target is not None and float(target) <= 0:
@@ -109,6 +110,12 @@ class Length:
 
 def _texts(completions: Completions) -> list[str]:
     return [c if isinstance(c, str) else c[-1]["content"] for c in completions]
+
+
+def _with_opening(completions: Completions, opened: Flags) -> list[str]:
+    """Where the prompt ends with `<think>`, the reply need not repeat it."""
+    pairs = zip(_texts(completions), opened or [None] * len(completions), strict=True)
+    return [f"<think>{text}" if is_open else text for text, is_open in pairs]
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ class MathChecker:
             return None
         worker = self.idle.get()
         try:
-            return worker.check(reply, str(answer))
+            text = f"{Decimal(str(answer)):f}" if isinstance(answer, float) else str(answer)
+            return worker.check(reply, text)
         finally:
             self.idle.put(worker)
 

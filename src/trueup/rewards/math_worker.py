@@ -13,29 +13,43 @@ from math_verify import parse, verify
 
 # GSM8K's marker, before a number or on the last line. Elsewhere it is a Markdown heading.
 HASHES = re.compile(r"####[ \t]*(\$?-?[\d.,/]*\d\.?[ \t]*$|\S.*\Z)", re.MULTILINE)
+PROSE = re.compile(r"(?<!\\)\$|\\\(|\\\[|(?<![\\{a-zA-Z])[a-zA-Z]{3,} | [a-zA-Z]{3,}")
+TEXT_COMMAND = re.compile(r"\\(?:text|textbf|mbox|mathrm)\{([^{}]*)\}")
+WORDS = re.compile(r"[^\W\d_]{3,}( [^\W\d_]+)*")
 
 
 def score(reply: str, answer: str) -> float | None:
-    gold = read(answer, bare_is_latex=True)
-    if not gold:
+    gold, found = final_answer(answer, is_bare=True), final_answer(reply, is_bare=False)
+    # As mathematics, words are products of letters, and "listen" equals "silent".
+    if WORDS.fullmatch(words := _plain(gold[0])):
+        return float(_plain(found[0]) == words)
+    if not (expected := _parse(*gold)):
         return None
-    return float(verify(gold, read(reply, bare_is_latex=False), timeout_seconds=None))
+    return float(verify(expected, _parse(*found), timeout_seconds=None))
 
 
-def read(text: str, bare_is_latex: bool) -> list[Any]:
-    """The final answer: after the last marker if there is one, else as math-verify finds it."""
+def final_answer(text: str, is_bare: bool) -> tuple[str, bool]:
+    """What follows the last marker, if there is one; and whether that is an answer alone."""
     text = text.strip()
     if tagged := re.findall(r"<answer>(.*?)</answer>", text, re.DOTALL):
-        text, bare_is_latex = tagged[-1].strip(), True
+        text, is_bare = tagged[-1].strip(), True
     hashes, boxed = list(HASHES.finditer(text)), text.rfind("\\boxed")
-    if hashes and hashes[-1].start() > boxed:
-        text, bare_is_latex = hashes[-1][1].strip(), True
-    elif boxed >= 0:
-        text, bare_is_latex = text[boxed:], False
-    is_prose = re.search(r"\$|\\\(|\\\[|(?<![\\{a-zA-Z])[a-zA-Z]{3,} | [a-zA-Z]{3,}", text)
-    if bare_is_latex and text and not is_prose:
+    if hashes and hashes[-1].start() > boxed and (boxed < 0 or not hashes[-1][1][0].isalpha()):
+        return hashes[-1][1].strip(), True
+    return (text[boxed:], False) if boxed >= 0 else (text, is_bare)
+
+
+def _parse(text: str, is_bare: bool) -> list[Any]:
+    text = re.sub(r"(?<![\w)])\*\*(.+?)\*\*(?![\w(])", r"\1", text)  # Markdown's bold
+    text = re.sub(r"^(-?[\d.]+)e([+-]?\d+)$", r"\1\\times10^{\2}", text)
+    if is_bare and text and not PROSE.search(TEXT_COMMAND.sub("", text)):
         text = f"${text.removesuffix('.')}$"
     return list(parse(text, parsing_timeout=None))
+
+
+def _plain(text: str) -> str:
+    text = re.sub(r"^\\boxed\{([^{}]*)\}.*", r"\1", TEXT_COMMAND.sub(r"\1", text), flags=re.DOTALL)
+    return " ".join(text.strip("$*. \n").casefold().split())
 
 
 def serve(timeout: float) -> None:

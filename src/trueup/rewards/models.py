@@ -113,7 +113,7 @@ class RewardModel:
             return folded.index("positive")
         if str(name).lower() not in folded:
             raise UserError(
-                f"rewards: name the class of {self.source.name} to reward, as args: {{class: ...}}. "
+                f"rewards: name the class of {self.source.name} to reward, in args.class. "
                 + suggest(str(name), map(str, self.classes))
             )
         return folded.index(str(name).lower())

@@ -87,11 +87,14 @@ class Scorer:
             )
         scores = []
         for (row, _), result in zip(items, results, strict=True):
-            if result is not None and not hasattr(result, "__float__"):
+            try:
+                scores.append(
+                    None if result is None or not math.isfinite(result) else float(result)
+                )
+            except (TypeError, ValueError, RuntimeError, OverflowError):
                 raise UserError(
                     f"The reward {label} returned {result!r:.40} for {row.origin}: not a number."
-                )
-            scores.append(float(result) if result is not None and math.isfinite(result) else None)
+                ) from None
         return scores
 
     def _call(self, label: str, items: list[Item]) -> Any:
@@ -99,11 +102,13 @@ class Scorer:
         arguments = {name: [row.columns.get(name) for row, _ in items] for name in self.columns}
         for name in getattr(function, "keywords", ()):  # the setting's args win over columns
             arguments.pop(name, None)
-        arguments["prompts"] = [row.prompt for row, _ in items]
+        as_given = not isinstance(function, RewardModel)  # a model reads the system prompt too
+        prompts = [(as_given and row.text_prompt) or row.prompt for row, _ in items]
+        arguments["prompts"] = prompts
         arguments["completion_ids"] = [completion.ids for _, completion in items]
         arguments["completions"] = [
-            c.text if isinstance(row.prompt, str) else [{"role": "assistant", "content": c.text}]
-            for row, c in items
+            c.text if isinstance(prompt, str) else [{"role": "assistant", "content": c.text}]
+            for prompt, (_, c) in zip(prompts, items, strict=True)
         ]
         parameters = inspect.signature(function).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):

@@ -16,6 +16,7 @@ from trueup.errors import UserError
 
 FORMAT = 1
 OUR_NAMES = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "checkpoints", "model")
+INPUTS = {"data_fingerprint": "the rows of data.train", "model_fingerprint": "the files of model"}
 # These change speed, memory or what is recorded, and never the weights.
 FREE_TO_CHANGE = (
     "output",
@@ -50,7 +51,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def earlier_run(self, config: Config, data_fingerprint: str) -> dict[str, Any]:
+    def earlier_run(self, config: Config, fingerprints: dict[str, str]) -> dict[str, Any]:
         """The environment of the run that this one continues; empty if this is a new one."""
         environment = self._read_environment()
         if "run_format" not in environment:
@@ -63,7 +64,8 @@ class RunFolder:
             return {}
         if environment["run_format"] > FORMAT:
             raise UserError(f"output: {self.path} was written by a newer trueup. Upgrade trueup.")
-        if not self.model.exists() and not any(line["step"] for line in self.read_metrics()):
+        saved = self.model.exists() or self.checkpoints.exists()
+        if not saved and not any(line["step"] for line in self.read_metrics()):
             return {}  # it failed before its first step, so there is nothing to lose
         before = _flatten(yaml.safe_load(self.config.read_text(encoding="utf-8")))
         now = _flatten(config.as_plain())
@@ -72,8 +74,11 @@ class RunFolder:
             for name in before | now
             if before.get(name) != now.get(name) and not name.startswith(FREE_TO_CHANGE)
         ]
-        if not changes and environment["data_fingerprint"] != data_fingerprint:
-            changes = ["the rows of data.train have changed"]
+        changes = changes or [
+            f"{INPUTS[name]} have changed"
+            for name, value in fingerprints.items()
+            if environment[name] != value
+        ]
         if changes:
             raise UserError(
                 f"output: {self.path} holds another run: {'; '.join(changes)}. "
