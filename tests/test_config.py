@@ -108,10 +108,13 @@ def test_schedules(schedule, expected):
 
 
 def test_every_setting_is_in_the_manual():
-    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/settings.md").read_text("utf-8")))
+    pages = [ROOT / "docs/settings.md", *ROOT.glob("docs/methods/*.md")]
+    documented = set(re.findall(r"`([\w.]+)`", "".join(p.read_text("utf-8") for p in pages)))
     names = list(setting_names(Config))
     leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
-    assert {name for name in leaves - documented if not name.startswith("data.eval.")} == set()
+    assert {name for name in leaves - documented if not name.startswith("data.eval.")} == {
+        "data.train.name"  # only evaluation sets have one
+    }
 
 
 def test_a_mistake_in_the_settings_does_not_wait_for_torch():

@@ -36,6 +36,7 @@ from trueup.model.source import ModelSource, find_model
 from trueup.records import Group, completions_of
 from trueup.rewards import Scorer
 
+OFFLINE: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "kto": Kto}
 LIBRARIES = ("trueup", "torch", "transformers", "peft")
 
 
@@ -89,7 +90,7 @@ class Job:
         self._settle_memory([policy, critic.body] if critic else [policy])
 
         if not config.is_rl:
-            return {"sft": Sft, "dpo": Dpo, "kto": Kto}[config.method](policy, self.config)
+            return OFFLINE[config.method](policy, self.config)
         rollouts = Rollouts(policy, self.template, self.scorer, self.config)
         if config.method == "ppo":
             return Ppo(policy, self.config, rollouts, critic or ScalarModel.on(policy))

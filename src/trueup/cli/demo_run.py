@@ -27,6 +27,7 @@ def run_demo(arguments: list[str]) -> None:
     started = time.monotonic()
     given = read_settings(arguments)
     folder = Path(str(given.pop("output", None) or _unused_folder()))
+    sft_only: dict[str, Any]
     sft_only = {name: given.pop(name) for name in ("model", "revision") if name in given}
     sft, grpo = _configs(folder, given, sft_only)
     _write_task(folder / "data", sft.seed)

@@ -135,7 +135,7 @@ def check_prompt_template(settings: Data) -> None:
     if not names:
         raise UserError("data.prompt_template needs {prompt}, or another column's name in braces.")
     for ours in ("answer", "completion"):
-        for name in set(names) & {settings.columns.get(ours), ours}:  # type: ignore[call-overload]
+        for name in set(names) & {settings.columns.get(ours), ours}:
             raise UserError(
                 f"data.prompt_template would show the model its {ours}, through {{{name}}}. "
                 f"For that text itself, write {{{{{name}}}}}."

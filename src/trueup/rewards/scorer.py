@@ -99,6 +99,7 @@ class Scorer:
 
     def _call(self, label: str, items: list[Item]) -> Any:
         function = self.functions[label]
+        arguments: dict[str, Any]
         arguments = {name: [row.columns.get(name) for row, _ in items] for name in self.columns}
         for name in getattr(function, "keywords", ()):  # the setting's args win over columns
             arguments.pop(name, None)
