@@ -1,5 +1,4 @@
 import functools
-import itertools
 import os
 import sys
 
@@ -31,16 +30,15 @@ def adapter(tmp_path_factory, model):
     return tiny.make_adapter(tmp_path_factory.mktemp("adapter"), model)
 
 
-@pytest.fixture
-def configure(tmp_path, model):
+@pytest.fixture(scope="session")
+def configure(tmp_path_factory, model):
     """A small job with a new output. `train__lr=1` sets train.lr."""
-    numbers = itertools.count()
 
     def make(method="sft", **changes):
         settings = {
             "method": method,
             "model": model,
-            "output": str(tmp_path / f"run{next(numbers)}"),
+            "output": str(tmp_path_factory.mktemp("run")),
             "dtype": "float32",
             "data.train": tiny.CONVERSATIONS,
             "train.steps": 1,
@@ -55,6 +53,11 @@ def configure(tmp_path, model):
         return trueup.Config(**read_settings([], settings))
 
     return make
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["TRUEUP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

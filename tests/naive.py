@@ -92,7 +92,7 @@ def gradient(model, loss):
 
 def relative_error(found, expected):
     assert expected.norm() > 0
-    return float((found - expected).norm() / expected.norm())
+    return ((found - expected).norm() / expected.norm()).item()
 
 
 def load_classifier(folder):

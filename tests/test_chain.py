@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 import trueup
 from trueup import UserError
 from trueup.job import Job
+from trueup.learner import Learner
 
 IDS = torch.tensor([list(range(10, 40))])
 
@@ -42,7 +43,7 @@ def test_the_lora_chain_has_one_backbone_and_outlives_its_earlier_runs(train, co
     )
     config = config.replace({"data.shuffle": False})
     job = Job(config, training=True)
-    ppo = job.load_method()
+    ppo = Learner(job).method
     assert ppo.critic.body is not ppo.policy
     assert (
         storage(ppo.policy) == storage(ppo.critic.body) == storage(job.scorer.models[0].model.body)
@@ -65,7 +66,7 @@ def test_a_reward_adapter_on_another_base_gets_its_own_backbone(train, configure
         "grpo", model=adapter, rewards=[{"model": reward.output}], data__shuffle=False
     )
     job = Job(config, training=True)
-    assert not storage(job.load_method().policy) & storage(job.scorer.models[0].model.body)
+    assert not storage(Learner(job).method.policy) & storage(job.scorer.models[0].model.body)
     assert_scored_as_stock(trueup.train(config), reward.output.name, reward.model)
 
 

@@ -8,6 +8,7 @@ import tiny
 from tiny import chat
 
 from trueup import UserError
+from trueup.data.json_stream import split_json
 from trueup.job import Job
 
 ROWS = [{"prompt": "007?", "completion": "NA"}, {"prompt": "Ça\u2028va?", "completion": "是"}]
@@ -93,6 +94,31 @@ def test_a_bad_row_gives_its_file_line_and_cause(shown, tmp_path, line, message)
         shown(tmp_path / "a.jsonl")
     assert "a.jsonl" in str(error.value)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_file_may_be_cut_into_blocks_anywhere(tmp_path, monkeypatch, indent):
+    values = [*ROWS, -1.5e-300, 10**40, float("-inf"), None, "\U0001f600" * 9, {"a": [[], {}]}]
+    texts = [json.dumps(value, indent=indent) for value in values]
+    path = tmp_path / "a.json"
+    path.write_text(f"[ ]\n[{' , '.join(texts)}]\n" + "\n".join(texts))
+    whole = list(split_json(path, "utf-8"))
+    assert [text for _, text in whole] == texts * 2
+    for block in range(1, 99):
+        monkeypatch.setattr("trueup.data.json_stream.BLOCK", block)
+        assert list(split_json(path, "utf-8")) == whole
+
+
+@pytest.mark.parametrize(
+    "text", ["[{},\n{}\n{}]", '[{},\n\n{"a":\n}]', "[{},\n{}\n", "[\n,{}]", '{\n"a": 1,\n"b}']
+)
+def test_broken_json_is_blamed_as_if_it_were_read_whole(tmp_path, text):
+    with pytest.raises(json.JSONDecodeError) as whole:
+        json.loads(text)
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(UserError) as error:
+        list(split_json(tmp_path / "a.json", "utf-8"))
+    assert f"line {whole.value.lineno}: not valid JSON ({whole.value.msg})" in str(error.value)
 
 
 def test_missing_and_empty_files(shown, tmp_path):

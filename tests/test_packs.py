@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trueup.device import CPU
 from trueup.job import Job
+from trueup.learner import Learner
 from trueup.model.head import target_logprobs
-from trueup.packing import lay_out, make_packs
+from trueup.packing import lay_out, plan_packs, split_groups
 from trueup.records import Completion, Group, completions_of
 
 
@@ -44,7 +45,7 @@ def stock_logprobs(model, pack):
 
 @pytest.fixture
 def load_policy(configure):
-    return lambda **changes: Job(configure(**changes), training=True).load_method().policy
+    return lambda **changes: Learner(Job(configure(**changes), training=True)).method.policy
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
@@ -81,7 +82,7 @@ def test_a_sample_does_not_see_its_neighbours(load_policy, family, name, with_gr
 @pytest.mark.parametrize("seed", range(20))
 def test_packs_hold_each_completion_once_and_keep_to_the_budget(seed):
     groups, budget = random_groups(seed), random.Random(seed).choice([1, 60, 400, 5000])
-    packs = list(make_packs(groups, budget, CPU))
+    packs = [lay_out(chosen, CPU) for chosen in plan_packs(split_groups(groups, budget), budget)]
     packed = [completion for pack in packs for completion in pack.completions]
     assert sorted(map(id, packed)) == sorted(map(id, completions_of(groups)))
     for pack in packs:

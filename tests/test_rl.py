@@ -4,8 +4,7 @@ import naive
 import pytest
 import tiny
 import torch
-from safetensors.torch import load_file
-from steps import PACK_SIZES, SGD, assert_took_gradient, rollouts
+from steps import PACK_SIZES, SGD, assert_took_gradient, checkpoint, rollouts
 
 from trueup.job import Job
 
@@ -104,10 +103,6 @@ def test_gpg_with_no_signal_warns_skips_and_still_evaluates(train, model, capsys
     assert torch.equal(naive.weights(naive.load(result.model)), naive.weights(naive.load(model)))
 
 
-def checkpoint(result, step=1):
-    return load_file(result.output / f"checkpoints/step-{step}/weights.safetensors")
-
-
 def values_by(body, head):
     return lambda ids: body(input_ids=ids, output_hidden_states=True).hidden_states[-1][0] @ head[0]
 
@@ -119,11 +114,19 @@ def test_ppo_with_a_value_head(train, start, pack):
     settings |= {"ppo": ppo, "checkpoint__every": 1}
     one, two = train("ppo", **settings), train("ppo", train__steps=2, **settings)
     assert one.metrics[0]["policy/ref_kl"] == 0
-    stock, head = naive.load(one.model), checkpoint(one)["critic.head"].requires_grad_()
+    stock, head = (
+        naive.load(one.model),
+        checkpoint(one.output)["critic_head.weight"].requires_grad_(),
+    )
     pair = stock, values_by(stock, head)
     loss = naive.ppo_loss(pair, pair, naive.load(start), rollouts(two, 2), 0.3, 0.9, whiten=True)
     (of_head,) = torch.autograd.grad(loss, head, retain_graph=True)
-    assert naive.relative_error(head.detach() - checkpoint(two, 2)["critic.head"], of_head) < 1e-4
+    assert (
+        naive.relative_error(
+            head.detach() - checkpoint(two.output, 2)["critic_head.weight"], of_head
+        )
+        < 1e-4
+    )
     moved = naive.weights(stock) - naive.weights(naive.load(two.model))
     assert naive.relative_error(moved, naive.gradient(stock, loss)) < 1e-4
     assert two.metrics[1]["loss"] == pytest.approx(loss.item(), abs=1e-4)
@@ -144,8 +147,8 @@ def test_ppo_with_a_critic_from_the_reward_model_clips_on_the_second_epoch(train
         }
         for name, parameter in critic.named_parameters() if result else ():
             if parameter.requires_grad:
-                key = "critic.head" if "score" in name else f"critic.{names[name]}"
-                parameter.data = checkpoint(result)[key]
+                key = "critic_head.weight" if "score" in name else f"critic.{names[name]}"
+                parameter.data = checkpoint(result.output)[key]
         policy = naive.load(result.model if result else start)
         return torch.nn.ModuleList([policy, critic]), (
             policy,

@@ -113,7 +113,7 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(train, configure, interrupt
     interrupt(config, after=5)
     checkpoints = RunFolder(config.output).checkpoints
     assert sorted(path.name for path in checkpoints.iterdir()) == ["step-3", "step-4"]
-    damaged = checkpoints / "step-4/optimizer.safetensors"
+    damaged = next(checkpoints.glob("step-4/state/*"))
     damaged.write_bytes(damaged.read_bytes()[:-100])
     capsys.readouterr()
     resumed = trueup.train(config)

@@ -9,6 +9,7 @@ import torch
 
 from trueup import UserError
 from trueup.job import Job
+from trueup.learner import Learner
 from trueup.sampling import Request
 
 OPENING = list(range(30, 42))
@@ -19,7 +20,8 @@ OFTEN = list("abcdefghijklmnopqrstuvwxyz")
 @pytest.fixture
 def make_sampler(configure):
     def make(**changes):
-        return Job(configure("grpo", **changes), training=True).load_method().rollouts.sampler
+        job = Job(configure("grpo", **changes), training=True)
+        return Learner(job).method.rollouts.sampler.sampler
 
     return make
 

@@ -11,7 +11,7 @@ from pathlib import Path
 def written_whole(destination: Path) -> Iterator[Path]:
     """A path to write a file or folder to. It gets its real name only once it is on the disk."""
     scratch = destination.with_name(f".{destination.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
+    _remove(scratch)
     try:
         yield scratch
         for file in (scratch, *scratch.rglob("*")):
@@ -20,4 +20,11 @@ def written_whole(destination: Path) -> Iterator[Path]:
                     os.fsync(handle.fileno())
         scratch.replace(destination)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

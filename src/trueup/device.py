@@ -11,11 +11,13 @@ import torch
 CPU = torch.device("cpu")
 
 
-def pick_device() -> torch.device:
+def pick_device(local_rank: int | None = None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         _keep_freed_memory()
         return CPU
+    if local_rank is not None:  # some launchers show each process only its own device
+        torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
     return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
@@ -45,6 +47,12 @@ def free_memory(device: torch.device) -> int:
     module = torch.get_device_module(device)
     cached = module.memory_reserved(device) - module.memory_allocated(device)
     return int(module.mem_get_info(device)[0] + cached)
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type in ("cpu", "mps"):
+        return int(psutil.virtual_memory().total)
+    return int(torch.get_device_module(device).mem_get_info(device)[1])
 
 
 def _keep_freed_memory() -> None:

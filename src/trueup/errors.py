@@ -2,15 +2,30 @@
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_speaks = True
 
 
 class UserError(Exception):
     """A problem that the user can fix. The command prints it, with no traceback, and exits 2."""
 
 
+@contextmanager
+def speaking(speaks: bool) -> Iterator[None]:
+    """Of a job's processes only one speaks, since all have the same to say."""
+    global _speaks
+    before, _speaks = _speaks, speaks
+    try:
+        yield
+    finally:
+        _speaks = before
+
+
 def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    if _speaks:
+        print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -2,16 +2,19 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from trueup import signals
 from trueup.config import Config
 from trueup.data.batches import Batches
-from trueup.errors import UserError, warn
+from trueup.data.dataset import Dataset
+from trueup.errors import UserError, note, warn
 from trueup.methods.base import Method, timed
-from trueup.optimizer import Optimizer, learning_rate
+from trueup.optimizer import learning_rate
+from trueup.parallel.backend import Backend
 from trueup.records import Group, Metrics, count_tokens
 from trueup.run.checkpoints import Checkpoints
-from trueup.run.sinks import Sinks
 
 MAX_SKIPPED_IN_A_ROW = 3
 HEADLINES = ("loss", "accuracy", "reward/mean")
@@ -21,27 +24,36 @@ HEADLINES = ("loss", "accuracy", "reward/mean")
 class Loop:
     config: Config
     method: Method
-    optimizer: Optimizer
+    backend: Backend
     batches: Batches
-    held_out: dict[str, list[Group]]
+    held_out: dict[str, Dataset]
     checkpoints: Checkpoints
-    sinks: Sinks
+    log: Callable[[Metrics, list[Group]], None]
 
+    @signals.deferring_stops()
     def run(self, steps_done: int) -> None:
-        last, skipped = self.config.train.steps or 0, 0
+        last, skipped, every = self.config.train.steps or 0, 0, self.config.checkpoint.every
         if steps_done == 0 and self.held_out:
-            self.sinks.log({"step": 0} | evaluate(self.method, self.held_out), [])
+            metrics = {"step": 0} | evaluate(self.method, self.held_out)
+            self.log(metrics, [])
+            self.checkpoints.is_best(metrics)  # a metric that does not exist is noticed now
         for step in range(steps_done + 1, last + 1):
             metrics, groups = self._step(step)
             if self.held_out and (step == last or _is_due(step, self.config.eval.every)):
                 metrics |= evaluate(self.method, self.held_out)
-            self.sinks.log(metrics, groups)
+            self.log(metrics, groups)
             skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
             if skipped:
                 limit = min(2, last) if step == last else MAX_SKIPPED_IN_A_ROW
                 _report_not_finite(step, give_up=skipped >= limit)
-            elif _is_due(step, self.config.checkpoint.every):
+            stops = [n for theirs in self.backend.world.gather(signals.requested) for n in theirs]
+            is_due = _is_due(step, every) or (every and step == last)
+            if not skipped and (self.checkpoints.is_best(metrics) or is_due or stops):
                 self.checkpoints.save(step)
+            if stops and step < last:
+                note(f"Stopped after step {step}. The same command resumes.")
+                self.backend.world.gather(None)  # so that it is said before any process exits
+                signals.stop(stops[0])
 
     def _step(self, step: int) -> tuple[Metrics, list[Group]]:
         lr = learning_rate(self.config, step)
@@ -57,18 +69,18 @@ class Loop:
         return metrics | prepared, groups
 
     def _update(self, groups: list[Group], lr: float) -> Metrics:
-        metrics = self.method.add_up(groups, self.optimizer.backward)
+        metrics = self.method.add_up(groups)
         loss_is_finite = math.isfinite(metrics["loss"])
-        metrics["grad_norm"] = self.optimizer.step(lr, loss_is_finite)
+        metrics["grad_norm"] = self.backend.optimizer.step(lr, loss_is_finite)
         overflowed = loss_is_finite and not math.isfinite(metrics["grad_norm"])
-        if overflowed and self.optimizer.lower_loss_scale():
+        if overflowed and self.backend.optimizer.lower_loss_scale():
             return self._update(groups, lr)  # float16: again, rather than lose the batch
         return metrics
 
 
-def evaluate(method: Method, sets: dict[str, list[Group]]) -> Metrics:
+def evaluate(method: Method, sets: dict[str, Dataset]) -> Metrics:
     """Named sets each get a prefix, and the plain headlines are the means over them."""
-    results = {name: method.evaluate(groups) for name, groups in sets.items()}
+    results = {name: method.evaluate(list(rows)) for name, rows in sets.items()}
     metrics = {}
     for key in HEADLINES:
         if values := [result[key] for result in results.values() if key in result]:

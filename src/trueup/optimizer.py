@@ -1,9 +1,12 @@
 """The step: schedule, loss scaling, clipping, and refusing gradients that are not finite."""
 
 import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trueup.config import Config
 from trueup.device import has_fused_adamw
@@ -24,47 +27,64 @@ def learning_rate(config: Config, step: int) -> float:
     return config.train.min_lr + (config.lr - config.train.min_lr) * left
 
 
+def torch_optimizer(weights: list[Any], config: Config, ranks: list[int]) -> torch.optim.Optimizer:
+    """`ranks` are the weights' numbers of dimensions: only matrices decay."""
+    matrices = [weight for weight, rank in zip(weights, ranks, strict=True) if rank > 1]
+    vectors = [weight for weight, rank in zip(weights, ranks, strict=True) if rank <= 1]
+    decays = ((matrices, config.train.weight_decay), (vectors, 0.0))
+    groups = [{"params": some, "weight_decay": decay} for some, decay in decays if some]
+    if config.train.optimizer == "sgd":
+        return torch.optim.SGD(groups)
+    fused = has_fused_adamw(weights[0].device) or None
+    return torch.optim.AdamW(groups, betas=config.train.betas, fused=fused)
+
+
 class Optimizer:
-    def __init__(self, parameters: dict[str, nn.Parameter], config: Config) -> None:
-        self.parameters, self.clip_norm = parameters, config.train.clip_norm
-        matrices = [p for p in parameters.values() if p.ndim > 1]
-        vectors = [p for p in parameters.values() if p.ndim <= 1]
-        groups = [
-            {"params": matrices, "weight_decay": config.train.weight_decay},
-            {"params": vectors, "weight_decay": 0.0},
-        ]
-        self.inner: torch.optim.Optimizer
-        if config.train.optimizer == "sgd":
-            self.inner = torch.optim.SGD(groups)
-        else:
-            fused = has_fused_adamw(matrices[0].device) or None
-            self.inner = torch.optim.AdamW(groups, betas=config.train.betas, fused=fused)
+    """Over the weights, or this process's rows of them."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        config: Config,
+        summed_gradients: Callable[[], tuple[list[Tensor], Tensor]],  # and the norm of them all
+    ) -> None:
+        self.weights, self.config, self.summed_gradients = weights, config, summed_gradients
+        self.moments = ("exp_avg", "exp_avg_sq") if config.train.optimizer == "adamw" else ()
         # float16 gradients underflow unless the loss is scaled up.
         self.scales_loss = config.dtype == "float16"
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0
-        self.steps_at_scale = 0
+        self.steps = self.steps_at_scale = 0
 
-    def backward(self, loss: Tensor) -> None:
+    @cached_property
+    def inner(self) -> torch.optim.Optimizer:
+        weights = list(self.weights.values())
+        return torch_optimizer(weights, self.config, [weight.ndim for weight in weights])
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         (loss * self.loss_scale).backward()
 
     def step(self, lr: float, loss_is_finite: bool) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing moves."""
-        gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
-        if self.scales_loss:
-            torch._foreach_div_(gradients, self.loss_scale)
-        total = nn.utils.get_total_norm(gradients)
-        norm = total.item() if loss_is_finite else math.nan
-        if math.isfinite(norm):
-            if self.clip_norm and norm > self.clip_norm:
-                nn.utils.clip_grads_with_norm_(self.parameters.values(), self.clip_norm, total)
-            for group in self.inner.param_groups:
-                group["lr"] = lr
-            self.inner.step()
-            self.steps_at_scale += 1
-            if self.scales_loss and self.steps_at_scale == STEPS_BEFORE_DOUBLING:
-                self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
+        gradients, scaled_norm = self.summed_gradients()
+        norm = scaled_norm.item() / self.loss_scale if loss_is_finite else math.nan
+        if not math.isfinite(norm):
+            return norm
+        divisor = self.loss_scale * max(1.0, norm / (self.config.train.clip_norm or math.inf))
+        if divisor != 1:
+            torch._foreach_div_(gradients, divisor)
+        for weight, gradient in zip(self.weights.values(), gradients, strict=True):
+            weight.grad = gradient
+        for group in self.inner.param_groups:
+            group["lr"] = lr
+        self.inner.step()
         self.inner.zero_grad()
+        self.count_step()
         return norm
+
+    def count_step(self) -> None:
+        self.steps, self.steps_at_scale = self.steps + 1, self.steps_at_scale + 1
+        if self.scales_loss and self.steps_at_scale == STEPS_BEFORE_DOUBLING:
+            self.loss_scale, self.steps_at_scale = self.loss_scale * 2, 0
 
     def lower_loss_scale(self) -> bool:
         """Whether there was a lower scale left to try."""
@@ -73,20 +93,35 @@ class Optimizer:
         self.loss_scale, self.steps_at_scale = self.loss_scale / 4, 0
         return True
 
-    def state(self) -> dict[str, Tensor]:
-        state = {"loss_scale": torch.tensor([self.loss_scale, self.steps_at_scale])}
-        for name, parameter in self.parameters.items():
-            for kind, tensor in self.inner.state.get(parameter, {}).items():
-                state[f"{kind}:{name}"] = tensor
+    def numbers(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("steps", "loss_scale", "steps_at_scale")}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """On the host, each named `kind:parameter`."""
+        return {name: tensor.cpu() for name, tensor in self._live_tensors().items()}
+
+    def restore(self, numbers: dict[str, float], tensors: dict[str, Tensor]) -> None:
+        self.restore_numbers(numbers)
+        for name, live in self._live_tensors().items():
+            live.copy_(tensors[name])
+
+    def restore_numbers(self, numbers: dict[str, float]) -> None:
+        self.steps, self.steps_at_scale = int(numbers["steps"]), int(numbers["steps_at_scale"])
+        self.loss_scale = numbers["loss_scale"] if self.scales_loss else 1.0
+
+    def adam_state(self, weight: Tensor) -> dict[str, Tensor]:
+        """torch makes it in the first step, and a resume needs it before."""
+        state: dict[str, Tensor] = self.inner.state[weight]
+        if self.moments:
+            state |= {kind: torch.zeros_like(weight) for kind in self.moments if kind not in state}
+            place = weight.device if self.inner.defaults["fused"] else "cpu"
+            state["step"] = torch.tensor(float(self.steps), device=place)
         return state
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        self.loss_scale, steps = state.pop("loss_scale").tolist()
-        self.steps_at_scale = int(steps)
-        ordered = [p for group in self.inner.param_groups for p in group["params"]]
-        index = {id(parameter): position for position, parameter in enumerate(ordered)}
-        saved = self.inner.state_dict()
-        for key, tensor in state.items():
-            kind, _, name = key.partition(":")
-            saved["state"].setdefault(index[id(self.parameters[name])], {})[kind] = tensor
-        self.inner.load_state_dict(saved)
+    def _live_tensors(self) -> dict[str, Tensor]:
+        live = {}
+        for name, weight in self.weights.items():
+            state = self.adam_state(weight)
+            live[f"weight:{name}"] = weight.detach()
+            live |= {f"{kind}:{name}": state[kind] for kind in self.moments}
+        return live

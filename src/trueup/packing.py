@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -34,6 +34,8 @@ class Pack:
     read: Tensor  # [N], the token whose hidden state predicts each target
     targets: Tensor  # [N]
     owner: Tensor  # [N], indexes `completions`
+    # More to run, where each sequence is a pass and the processes must keep in step.
+    idle_sequences: int = field(default=0, init=False)
 
     @property
     def completions(self) -> list[Completion]:
@@ -72,19 +74,21 @@ class Pack:
         return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
 
 
-def make_packs(
-    groups: list[Group], budget: int, device: torch.device, keep_whole: bool = False
-) -> Iterator[Pack]:
-    """Packs of even size and at most `budget` tokens. A longer sequence gets one to itself."""
-    pieces = groups if keep_whole else [part for g in groups for part in _split(g, budget)]
-    pieces = sorted(pieces, key=_size, reverse=True)
-    opening = len(_opening(pieces))  # takes room once a pack
-    sizes, room = [_size(piece) - opening for piece in pieces], max(1, budget - opening)
-    count = math.ceil(sum(min(size, room) for size in sizes) / room)
+def split_groups(groups: list[Group], budget: int) -> list[Group]:
+    """Spreads each group that is over budget across several, which repeat its prompt."""
+    return [piece for group in groups for piece in _split(group, budget)]
+
+
+def plan_packs(groups: list[Group], budget: int, at_least: int = 0) -> list[list[Group]]:
+    """Packs of even size and at most `budget` tokens. A larger group gets one to itself."""
+    groups = sorted(groups, key=size_of, reverse=True)
+    opening = len(_opening(groups))  # takes room once a pack
+    sizes, room = [size_of(group) - opening for group in groups], max(1, budget - opening)
+    count = max(at_least, math.ceil(sum(min(size, room) for size in sizes) / room))
     # Where more packs turn out to be needed, deal again, so that the extra ones are not scraps.
     while len(hands := _deal(sizes, count, room)) > count:
         count = len(hands)
-    return (lay_out([pieces[index] for index in hand], device) for hand in hands)
+    return [[groups[index] for index in hand] for hand in hands if hand]
 
 
 def lay_out(groups: list[Group], device: torch.device) -> Pack:
@@ -153,12 +157,11 @@ def _deal(sizes: list[int], count: int, room: int) -> list[list[int]]:
     return hands
 
 
-def _size(group: Group) -> int:
+def size_of(group: Group) -> int:
     return len(group.prompt) + sum(len(completion.ids) for completion in group.completions)
 
 
 def _split(group: Group, budget: int) -> Iterator[Group]:
-    """Spreads a group that is over budget across several, which repeat its prompt."""
     # Past half the budget the prompt sets the memory needed, and repeating it would save little.
     room = max(budget - len(group.prompt), len(group.prompt))
     taken: list[Completion] = []

@@ -211,9 +211,54 @@ class Eval(Section):
         return self
 
 
+class Best(Section):
+    metric: Text
+    mode: Literal["min", "max"] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, value: Any) -> Any:
+        return {"metric": value} if isinstance(value, str) else value
+
+    @property
+    def lowest(self) -> bool:
+        return self.mode == "min" if self.mode else self.metric.endswith("loss")
+
+
 class Checkpoint(Section):
     every: PositiveInt | None = 100
     keep: PositiveInt = 2
+    best: Best | None = None
+
+
+class Parallel(Section):
+    processes: PositiveInt | None = None
+    backend: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    launcher: Literal["local", "ray"] = "local"
+    sequence: PositiveInt = 1
+    deepspeed: Literal[1, 2, 3] | dict[str, Any] | Text | None = None  # a stage, or its JSON
+    offload: bool = False
+
+    @property
+    def named_backend(self) -> str:
+        """`backend`, or the one that the other settings leave no doubt about."""
+        if self.backend != "auto":
+            return self.backend
+        return "deepspeed" if self.deepspeed else "fsdp" if self.offload else "auto"
+
+
+class RopeScaling(Section):
+    rope_type: Literal["linear", "yarn", "llama3"]
+    factor: Annotated[float, Field(ge=1)]
+    original_max_position_embeddings: PositiveInt | None = None
+    rope_theta: PositiveFloat | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _older_name(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return {"rope_type" if key == "type" else key: item for key, item in value.items()}
 
 
 class Wandb(Section):

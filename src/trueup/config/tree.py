@@ -26,6 +26,8 @@ class Config(s.Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     context_length: PositiveInt | None = None
+    rope_scaling: s.RopeScaling | None = None
+    resume_from: s.Text | None = None
     lora: Annotated[s.Lora | None, s.Switch] = None
     data: s.Data = s.Data()
     train: s.Train = s.Train()
@@ -36,6 +38,7 @@ class Config(s.Section):
     ppo: m.Ppo = m.Ppo()
     grpo: m.Grpo = m.Grpo()
     gpg: m.Gpg = m.Gpg()
+    parallel: s.Parallel = s.Parallel()
     eval: s.Eval = s.Eval()
     checkpoint: s.Checkpoint = s.Checkpoint()
     log: s.Log = s.Log()
@@ -56,6 +59,9 @@ class Config(s.Section):
             problems.append(f"rollout.samples is 1, but {self.method} compares a prompt's samples.")
         if self.method == "sft" and self.train.normalize == "constant":
             problems.append("train.normalize: constant is for RL. Use token or sample.")
+        best = self.checkpoint.best
+        if best and best.metric.startswith("eval/") and not self.data.eval:
+            problems.append(f"checkpoint.best is {best.metric}, which needs data.eval.")
         if problems:
             raise UserError("\n".join(problems))
 
@@ -99,6 +105,10 @@ class Config(s.Section):
             idle["train.min_lr"] = "with a constant train.schedule"
         if self.checkpoint.every is None:
             idle["checkpoint.keep"] = "when checkpoint.every is null"
+        if (backend := self.parallel.backend) in ("ddp", "fsdp"):
+            idle["parallel.deepspeed"] = f"with parallel.backend {backend}"
+        if backend == "ddp":
+            idle["parallel.offload"] = "with parallel.backend ddp"
         return idle
 
     def with_preset(self) -> "Config":
@@ -110,6 +120,14 @@ class Config(s.Section):
             if key not in getattr(self, section).model_fields_set:
                 changes[name] = value
         return self.replace(changes)
+
+    def with_processes(self, count: int) -> "Config":
+        if count % self.parallel.sequence:
+            raise UserError(
+                f"parallel.sequence is {self.parallel.sequence}, so parallel.processes must be a "
+                f"multiple of that, but it is {count}."
+            )
+        return self.replace({"parallel.processes": count})
 
     def replace(self, changes: dict[str, Any]) -> "Config":
         """A copy with some settings, named with dots, changed. For values that trueup works out."""

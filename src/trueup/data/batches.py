@@ -1,24 +1,24 @@
 """The order of the data: a function of the seed and a count, so a resume needs only the count."""
 
-import hashlib
-import json
 import math
 
 import numpy as np
 
 from trueup.config import Config
+from trueup.data.dataset import Dataset
 from trueup.records import Group
 
 
 class Batches:
     """Every row once an epoch. An epoch's last batch may be smaller."""
 
-    def __init__(self, groups: list[Group], config: Config) -> None:
+    def __init__(self, groups: Dataset, config: Config) -> None:
         self.groups, self.size = groups, config.train.batch_size
         self.seed, self.shuffle = config.seed, config.data.shuffle
         self.per_epoch = math.ceil(len(groups) / self.size)
         self.drawn = 0
-        self._order, self._order_epoch = np.arange(len(groups)), -1
+        self._order: range | np.ndarray = range(len(groups))
+        self._order_epoch = -1
 
     def __iter__(self) -> "Batches":
         return self
@@ -37,9 +37,4 @@ class Batches:
 
     def fingerprint(self) -> str:
         """Tells a resumed run whether its data is still the same."""
-        digest = hashlib.sha256()
-        for row in (group.row for group in self.groups if group.row):
-            # Rows, not tokens: some chat templates hold today's date.
-            content = (row.prompt, row.reply, row.worse_replies, row.is_good, row.tools)
-            digest.update(json.dumps([content, row.columns], default=str).encode())
-        return digest.hexdigest()
+        return self.groups.fingerprint

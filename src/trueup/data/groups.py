@@ -1,62 +1,42 @@
-"""Turns a data setting into groups: prompts for RL, and else prompts with their replies."""
+"""Turns a record into groups: prompts for RL, and else prompts with their replies."""
 
 from dataclasses import replace
+from typing import Any
 
 from trueup.config import Config
-from trueup.config.sections import Source
-from trueup.data.lengths import fit_lengths
 from trueup.data.preferences import read_preferences
-from trueup.data.rows import BadRow, as_messages, check_prompt_template, read_row
-from trueup.data.sources import read_records
+from trueup.data.rows import BadRow, as_messages, read_row
 from trueup.data.template import Template
-from trueup.errors import UserError
 from trueup.records import Completion, Content, Group, Row, common_prefix
 
-BAD_ROWS_SHOWN = 5
+OPENS_REASONING = "opens_reasoning"  # the one column that comes from the tokens
 
 
-def load_groups(
-    sources: list[Source], setting: str, template: Template, config: Config, context_length: int
-) -> list[Group]:
-    check_prompt_template(config.data)
-    if config.data.chat is True and not template.is_chat:
-        raise UserError("data.chat is true, but the model has no chat template.")
-    by_preference = {"reward": _scored_group, "dpo": _ranked_group, "kto": _ranked_group}
-    encode = _prompt_group if config.is_rl else by_preference.get(config.method, _supervised_group)
-    groups, problems = [], []
-    for source in sources:
-        empty = True
-        for origin, record in read_records(source, setting, config.data.encoding):
-            empty = False
-            try:
-                if config.method in by_preference:
-                    rows = read_preferences(origin, record, config, template.is_chat)
-                else:
-                    rows = [read_row(origin, record, config.data, template.is_chat, config.is_rl)]
-                groups += [encode(row, template) for row in rows]
-            except BadRow as problem:
-                problems.append(f"{origin}: {str(problem).rstrip('.')}.")
-        if empty:
-            raise UserError(f"{setting}: {source.path or 'the list'} has no rows.")
-    if len(problems) > BAD_ROWS_SHOWN:
-        problems[BAD_ROWS_SHOWN:] = [f"{setting} has {len(problems)} bad rows in all."]
-    if problems:
-        raise UserError("\n".join(problems))
-    return fit_lengths(groups, setting, config, context_length) if sources else []
-
-
-def _prompt_group(row: Row, template: Template) -> Group:
-    if isinstance(row.prompt, list) and isinstance(row.reply, list):
+def read_rows(origin: str, record: Any, config: Config, has_template: bool) -> list[Row]:
+    if config.method in ("reward", "dpo", "kto"):
+        return read_preferences(origin, record, config, has_template)
+    row = read_row(origin, record, config.data, has_template, config.is_rl)
+    if config.is_rl and isinstance(row.prompt, list) and isinstance(row.reply, list):
         # The model writes a conversation's last turn.
         messages = row.prompt + row.reply
         ends_with_reply = bool(row.reply) and messages[-1]["role"] == "assistant"
         row = replace(row, prompt=messages[:-1] if ends_with_reply else messages)
+    return [row]
+
+
+def encode_row(row: Row, template: Template, config: Config) -> Group:
+    offline = {"sft": _supervised_group, "reward": _scored_group}
+    encode = _prompt_group if config.is_rl else offline.get(config.method, _ranked_group)
+    return encode(row, template)
+
+
+def _prompt_group(row: Row, template: Template) -> Group:
     if isinstance(row.prompt, str) and not template.is_chat:
         ids = template.plain_prompt(row.prompt)
     else:
         ids = template.chat_prompt(as_messages(row.prompt, "user"), row.tools)
     if template.opens_reasoning(ids):
-        row.columns["opens_reasoning"] = True
+        row.columns[OPENS_REASONING] = True
     return Group(ids, [], row)
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from trueup.config import Config
+from trueup.data.summary import Summary
 from trueup.errors import UserError, warn
 from trueup.records import Group
 
@@ -29,41 +30,10 @@ def settle_max_length(config: Config, context_length: int) -> int:
     return limit
 
 
-def fit_lengths(
-    groups: list[Group], setting: str, config: Config, context_length: int
-) -> list[Group]:
-    limit = settle_max_length(config, context_length)
-    overlong = [group for group in groups if length_of(group, config) > limit]
-    if not overlong:
-        return groups
-    counted = " with rollout.max_new_tokens" if config.is_rl else ""
-    summary = f"{setting}: {len(overlong)} of {len(groups)} rows are over {limit} tokens{counted}"
-    if config.data.overlong == "error":
-        longest = max(overlong, key=lambda group: length_of(group, config))
-        length = length_of(longest, config)
-        limiter = "data.max_length" if length <= context_length else "context_length"
-        raise UserError(
-            f"{summary}, the limit of data.max_length. The longest has {length} "
-            f"({longest.row and longest.row.origin}). "
-            f"Set data.overlong to drop or truncate, or raise {limiter}."
-        )
-
-    if config.data.overlong == "drop":
-        kept = [group for group in groups if length_of(group, config) <= limit]
-        outcome = "were dropped"
-    else:
-        cut = (_truncate(group, limit, config) for group in groups)
-        kept = [group for group in cut if config.is_rl or group.completions]
-        outcome = "were truncated"
-        if lost := len(groups) - len(kept):
-            outcome += f"; {lost} of them had no target left and were dropped"
-    if not kept:
-        raise UserError(f"{summary} and {outcome}. That leaves nothing: raise data.max_length.")
-    warn(f"{summary} and {outcome}.")
-    return kept
-
-
-def _truncate(group: Group, limit: int, config: Config) -> Group:
+def shorten(group: Group, limit: int, config: Config) -> Group | None:
+    """What is kept of a group that is over the limit."""
+    if config.data.overlong != "truncate":
+        return None
     if config.is_rl:  # a prompt keeps its end, which asks for the reply
         return replace(group, prompt=group.prompt[config.rollout.max_new_tokens - limit :])
     room = max(0, limit - len(group.prompt))
@@ -73,4 +43,26 @@ def _truncate(group: Group, limit: int, config: Config) -> Group:
     ]
     kept = [completion for completion in cut if completion.ids and completion.targets]
     lost_a_side = config.method != "sft" and len(kept) < len(cut)
-    return replace(group, completions=[] if lost_a_side else kept)
+    return replace(group, completions=kept) if kept and not lost_a_side else None
+
+
+def report_overlong(rows: Summary, setting: str, config: Config, context_length: int) -> None:
+    if not rows.overlong:
+        return
+    limit, total = settle_max_length(config, context_length), rows.kept + rows.dropped
+    counted = " with rollout.max_new_tokens" if config.is_rl else ""
+    finding = f"{setting}: {rows.overlong} of {total} rows are over {limit} tokens{counted}"
+    if config.data.overlong == "error":
+        limiter = "data.max_length" if rows.most_overlong <= context_length else "context_length"
+        raise UserError(
+            f"{finding}, the limit of data.max_length. The longest has {rows.most_overlong} "
+            f"({rows.most_overlong_origin}). "
+            f"Set data.overlong to drop or truncate, or raise {limiter}."
+        )
+
+    outcome = "were dropped" if config.data.overlong == "drop" else "were truncated"
+    if config.data.overlong == "truncate" and rows.dropped:
+        outcome += f"; {rows.dropped} of them had no target left and were dropped"
+    if not rows.kept:
+        raise UserError(f"{finding} and {outcome}. That leaves nothing: raise data.max_length.")
+    warn(f"{finding} and {outcome}.")

@@ -1,34 +1,100 @@
-"""Reads records from files, folders, hub datasets and Python, each with where it came from."""
+"""Finds the records of files, folders, hub datasets and Python, each with where it came from."""
 
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from trueup.config.sections import Source
+from trueup.data.digests import digest_of, digest_of_file
+from trueup.data.json_stream import split_json
 from trueup.errors import UserError, first_line, note, suggest
 
-Record = tuple[str, Any]
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zip", ".xlsx")
 DEFAULT_SPLITS = {"data.train": ["train"], "data.eval": ["validation", "test", "dev", "eval"]}
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
-def read_records(source: Source, setting: str, encoding: str) -> Iterator[Record]:
-    return islice(_read(source, setting, encoding), source.limit)
+class Records(Protocol):
+    """A record may hold any object, so workers and the cache are given a plain ticket for it."""
+
+    def tickets(self) -> Iterator[tuple[str, Any]]:
+        """Each record's origin and ticket."""
+
+    def record(self, ticket: Any) -> Any: ...
+
+    def identity(self) -> Any:
+        """Plain values that change whenever an origin or a record does. None: not to be cached."""
 
 
-def _read(source: Source, setting: str, encoding: str) -> Iterator[Record]:
+@dataclass
+class Files:
+    """A ticket is the record's JSON text."""
+
+    paths: list[Path]
+    encoding: str
+    limit: int | None
+
+    def tickets(self) -> Iterator[tuple[str, str]]:
+        tickets = (ticket for path in self.paths for ticket in split_json(path, self.encoding))
+        return islice(tickets, self.limit)
+
+    def record(self, ticket: str) -> Any:
+        return json.loads(ticket)
+
+    def identity(self) -> Any:
+        if not all(path.is_file() for path in self.paths):  # a pipe can be read only once
+            return None
+        if self.limit:  # a trial on a huge file should not read all of it
+            return digest_of(json.dumps(ticket).encode() for ticket in self.tickets())
+        try:
+            return [(str(path), digest_of_file(path)) for path in self.paths]
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+
+@dataclass
+class Listed:
+    """A ticket is an index into `rows`."""
+
+    name: str
+    rows: Any
+
+    def tickets(self) -> Iterator[tuple[str, int]]:
+        return ((f"{self.name}, row {index + 1}", index) for index in range(len(self.rows)))
+
+    def record(self, ticket: int) -> Any:
+        return self.rows[ticket]
+
+    def identity(self) -> Any:
+        return None
+
+
+class Table(Listed):
+    """`rows` is a `datasets.Dataset`."""
+
+    def record(self, ticket: int) -> Any:
+        return _table_row(self.rows[ticket])
+
+    def identity(self) -> Any:
+        # Its own fingerprint tells how it was made, which a random `map` does not change.
+        tables = self.rows.with_format("arrow").iter(1000)
+        content = digest_of(batch.serialize() for table in tables for batch in table.to_batches())
+        return [self.name, repr(self.rows.features), repr(self.rows.format), content]
+
+
+def open_source(source: Source, setting: str, encoding: str) -> Records:
     if source.path is None:
-        return _numbered(setting, source.rows)
+        return _from_rows(setting, source.rows, source.limit)
     path = Path(source.path).expanduser()
     is_data_file = path.suffix.lower() in JSON_SUFFIXES + OTHER_SUFFIXES
     is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and not is_data_file
     if (path / "README.md").is_file() or (is_hub_id and not path.exists()):
-        return _read_hub(source, setting)
+        return _from_hub(source, setting)
     if not path.exists():
         siblings = [str(other) for other in path.parent.glob("*.json*")]
         hint = f" {suggest(source.path, siblings[:20])}" if siblings else ""
@@ -44,40 +110,10 @@ def _read(source: Source, setting: str, encoding: str) -> Iterator[Record]:
     for file in files:
         if file.is_dir() or file.suffix.lower() in OTHER_SUFFIXES:
             raise UserError(f"{setting}: {file} is not a JSON or JSONL file.")
-    return (record for file in files for record in _read_json(file, encoding))
+    return Files(files, encoding, source.limit)
 
 
-def _read_json(path: Path, encoding: str) -> Iterator[Record]:
-    """JSON values one after another, however spaced. A list among them stands for its items."""
-    try:
-        text = path.read_text(encoding=encoding)
-    except UnicodeError:
-        raise UserError(
-            f"{path} is not {encoding.removesuffix('-sig')} text. "
-            "Set data.encoding, for example to utf-16, gbk or cp1252."
-        ) from None
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    decoder, content = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
-    line, start, end = 1, 0, 0
-    while found := content.search(text, end):
-        line += text.count("\n", start, found.start())
-        start = found.start()
-        try:
-            value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            # A row that is cut short is noticed only on the next line.
-            at = error.lineno if text[start] == "[" or text[start + 1 : start + 2] == "\n" else line
-            raise UserError(f"{path}, line {at}: not valid JSON ({error.msg}).") from None
-        except (RecursionError, ValueError) as error:
-            raise UserError(f"{path}, line {line}: not usable JSON ({error}).") from None
-        if isinstance(value, list):
-            yield from _numbered(str(path), value)
-        else:
-            yield f"{path}, line {line}", value
-
-
-def _read_hub(source: Source, setting: str) -> Iterator[Record]:
+def _from_hub(source: Source, setting: str) -> Records:
     import datasets  # slow to import, and local files do not need it
 
     try:
@@ -96,15 +132,20 @@ def _read_hub(source: Source, setting: str) -> Iterator[Record]:
             f"Set {setting}.split to one of: {', '.join(splits)}."
         )
     note(f"{setting}: the {split} split of {source.path}.")
-    return _numbered(f"{source.path} ({split})", splits[split])
+    return _from_rows(f"{source.path} ({split})", splits[split], source.limit)
 
 
-def _numbered(name: str, rows: Any) -> Iterator[Record]:
-    is_table = hasattr(rows, "features")
-    for number, row in enumerate(rows, 1):
-        if is_table:
-            row = {column: _without_nulls(value) for column, value in row.items()}
-        yield f"{name}, row {number}", row
+def _from_rows(name: str, rows: Any, limit: int | None) -> Records:
+    if not hasattr(rows, "features"):
+        return Listed(name, list(islice(rows, limit)))
+    # A stream has no index, and a transform may give another row each time it is asked.
+    if not hasattr(rows, "select") or rows.format["type"] == "custom":
+        return Listed(name, [_table_row(row) for row in islice(rows, limit)])
+    return Table(name, rows.select(range(limit)) if limit and limit < len(rows) else rows)
+
+
+def _table_row(row: dict[str, Any]) -> dict[str, Any]:
+    return {column: _without_nulls(value) for column, value in row.items()}
 
 
 def _without_nulls(value: Any) -> Any:

@@ -2,11 +2,16 @@
 
 import copy
 import json
+import tempfile
 from contextlib import suppress
+from datetime import date
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
+from trueup.data.digests import digest_of_file
 from trueup.data.rows import BadRow, as_messages
 from trueup.errors import first_line
 from trueup.records import Completion, Content, Message
@@ -29,6 +34,21 @@ class Template:
         if self.is_chat and (closer := self._token_after_a_reply()) is not None:
             self.end_of_turn = closer
         self.stop_ids = stop_ids | ({self.end_of_turn} if self.end_of_turn is not None else set())
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """Plain values that change whenever the tokens of some row would."""
+        self._encode("")  # the first use turns off any padding and truncation that was saved
+        with tempfile.TemporaryDirectory() as folder:  # saving is what every kind of tokenizer has
+            self.tokenizer.save_pretrained(folder)
+            files = {f.name: digest_of_file(f) for f in Path(folder).rglob("*") if f.is_file()}
+        is_dated = self.is_chat and "strftime_now" in str(self.tokenizer.chat_template)
+        return {
+            "tokenizer": files,
+            "chat": self.is_chat and self.tokenizer.chat_template,
+            "date": is_dated and date.today().isoformat(),
+            "stops": [self.end_of_turn, sorted(self.stop_ids)],
+        }
 
     def chat_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
         self._refuse_what_is_lost(messages, tools)

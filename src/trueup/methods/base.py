@@ -2,36 +2,25 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from trueup.config import Config
 from trueup.model.policy import Policy
-from trueup.packing import Pack, make_packs
-from trueup.records import Group, Metrics
-
-
-@dataclass
-class Loss:
-    """One pack's share of an update."""
-
-    value: Tensor  # sum(weight * term)
-    sums: dict[str, Tensor] = field(default_factory=dict)  # metrics that add up over packs
-    means: dict[str, Tensor] = field(default_factory=dict)  # [N]; metrics averaged over targets
+from trueup.packing import Pack
+from trueup.parallel.passes import Loss, Passes, Snapshot
+from trueup.records import Completion, Group, Metrics
 
 
 class Method(ABC):
+    """It runs alike on every process. Only `passes` and the rollouts divide work among them."""
+
     compares_completions = False  # if so, a group is never split across packs
 
-    def __init__(self, policy: Policy, config: Config) -> None:
-        self.policy, self.config = policy, config
-        self.trainable = dict(policy.trainable)
+    def __init__(self, policy: Policy, config: Config, passes: Passes) -> None:
+        self.policy, self.config, self.passes = policy, config, passes
         self.state: dict[str, float] = {}  # kept in checkpoints
 
     def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
@@ -53,31 +42,21 @@ class Method(ABC):
     @torch.no_grad()
     def evaluate(self, groups: list[Group]) -> Metrics:
         self.annotate(groups)
-        return self.add_up(next(self.updates(groups, step=0)), lambda _: None)
+        return self.add_up(next(self.updates(groups, step=0)))
 
-    def add_up(self, groups: list[Group], backward: Callable[[Tensor], None]) -> Metrics:
+    def add_up(self, groups: list[Group]) -> Metrics:
         """Losses and gradients add up over packs: each target's weight was fixed before packing."""
-        sums: dict[str, Any] = defaultdict(float)  # tensors, so that no pack waits for the device
-        counts: dict[str, int] = defaultdict(int)
-        for pack in self.packs(groups):
-            loss = self.loss(pack)
-            backward(loss.value)
-            for name, values in ({"loss": loss.value} | loss.sums | loss.means).items():
-                sums[name] += values.detach().sum()
-            for name, values in loss.means.items():
-                counts[name] += len(values)
-        return {name: float(total) / counts.get(name, 1) for name, total in sums.items()}
+        return self.passes.add_up(groups, self.loss, self.compares_completions)
 
-    def packs(self, groups: list[Group]) -> Iterator[Pack]:
-        budget = int(self.config.train.tokens_per_pack)
-        return make_packs(groups, budget, self.policy.device, self.compares_completions)
+    def logprobs(self, groups: list[Group]) -> Iterator[tuple[Completion, list[float]]]:
+        temperature = self.config.rollout.temperature
+        found = self.passes.measure(groups, lambda pack: [self.policy.logprobs(pack, temperature)])
+        return ((completion, values) for completion, (values,) in found)
 
-    def score_with_reference(self, reference: dict[str, Tensor], groups: list[Group]) -> None:
-        with self.policy.rewound(reference):
-            for pack in self.packs(groups):
-                logprobs = self.policy.logprobs(pack, self.config.rollout.temperature)
-                for completion, values in pack.by_completion(logprobs):
-                    completion.ref_logprobs = values
+    def score_with_reference(self, reference: Snapshot, groups: list[Group]) -> None:
+        with self.passes.rewound(reference):
+            for completion, values in self.logprobs(groups):
+                completion.ref_logprobs = values
 
 
 @contextmanager

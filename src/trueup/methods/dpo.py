@@ -4,17 +4,17 @@ import torch
 from torch.nn.functional import logsigmoid
 
 from trueup.config import Config
-from trueup.methods.base import Loss
 from trueup.methods.ranking import Pairs, Ranking
 from trueup.model.policy import Policy
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss, Passes
 from trueup.records import Group
 
 
 class Dpo(Ranking):
-    def __init__(self, policy: Policy, config: Config) -> None:
-        super().__init__(policy, config)
-        self.reference = policy.snapshot() if config.dpo.needs_reference else None
+    def __init__(self, policy: Policy, config: Config, passes: Passes) -> None:
+        super().__init__(policy, config, passes)
+        self.reference = passes.snapshot(policy.model) if config.dpo.needs_reference else None
 
     def annotate(self, groups: list[Group]) -> None:
         if self.reference is not None:

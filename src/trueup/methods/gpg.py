@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 
 from trueup.config.methods import Updates
-from trueup.methods.base import Loss
 from trueup.methods.online import Online, policy_loss, rewarded
 from trueup.methods.relative import collect_groups, with_signal
 from trueup.methods.rollouts import rewards_differ
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss
 from trueup.records import Group, Metrics
 
 

@@ -2,35 +2,34 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from trueup.config import Config
-from trueup.methods.base import Loss, timed
+from trueup.methods.base import timed
 from trueup.methods.online import Online, only, policy_loss, rewarded
 from trueup.methods.relative import collect_groups, with_signal
 from trueup.methods.rollouts import Rollouts
 from trueup.model.policy import Policy
 from trueup.objectives.policy import capped_surrogate, clipped_surrogate, kl_estimate
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss, Passes
 from trueup.records import Group, Metrics
 
 
 class Grpo(Online):
-    def __init__(self, policy: Policy, config: Config, rollouts: Rollouts) -> None:
-        super().__init__(policy, config, rollouts)
+    def __init__(self, policy: Policy, config: Config, passes: Passes, rollouts: Rollouts) -> None:
+        super().__init__(policy, config, passes, rollouts)
         self.settings = config.grpo
-        self.reference = policy.snapshot() if self.settings.kl else None
+        self.reference = passes.snapshot(policy.model) if self.settings.kl else None
 
     def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
         settings = self.settings
         groups, metrics = collect_groups(self.rollouts, batches, step, settings, settings.advantage)
         trained = self._trained(groups)
-        with timed(metrics, "ref"), torch.no_grad():
+        with timed(metrics, "ref"):
             if self.reference is not None:
                 self.score_with_reference(self.reference, trained)
             # With one minibatch, the first update's own forward pass gives the old log-probs.
-            for pack in self.packs(trained) if settings.minibatches > 1 else ():
-                _keep_as_old(pack, self.policy.logprobs(pack, self.temperature))
+            for completion, values in self.logprobs(trained) if settings.minibatches > 1 else ():
+                completion.old_logprobs = values
         return groups, metrics
 
     def updates(self, groups: list[Group], step: int) -> Iterator[list[Group]]:
@@ -43,8 +42,9 @@ class Grpo(Online):
         old = logprobs.detach()
         if pack.completions[0].old_logprobs:
             old = pack.per_target(lambda c: c.old_logprobs)
-        elif settings.epochs > 1:
-            _keep_as_old(pack, old)
+        elif settings.epochs > 1:  # the next epoch deals this pack to the same process
+            for completion, values in pack.by_completion(old):
+                completion.old_logprobs = values
 
         advantage, log_ratio = pack.per_completion(lambda c: c.advantage), logprobs - old
         if settings.loss == "sequence":
@@ -63,8 +63,3 @@ class Grpo(Online):
 
     def _trained(self, groups: list[Group]) -> list[Group]:
         return only(rewarded(groups), lambda c: c.finished or not self.settings.mask_unfinished)
-
-
-def _keep_as_old(pack: Pack, logprobs: torch.Tensor) -> None:
-    for completion, values in pack.by_completion(logprobs):
-        completion.old_logprobs = values

@@ -4,19 +4,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-
 from trueup.config import Config
-from trueup.methods.base import Loss, Method
+from trueup.methods.base import Method
 from trueup.model.policy import Policy
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss, Passes
 from trueup.records import Group, Metrics
 
 
 class Kto(Method):
-    def __init__(self, policy: Policy, config: Config) -> None:
-        super().__init__(policy, config)
-        self.reference = policy.snapshot()
+    def __init__(self, policy: Policy, config: Config, passes: Passes) -> None:
+        super().__init__(policy, config, passes)
+        self.reference = passes.snapshot(policy.model)
         self.drift = 0.0  # z; these two are of the current batch
         self.counts: Counter[bool] = Counter()
 
@@ -37,7 +36,8 @@ class Kto(Method):
         yield groups
 
     def loss(self, pack: Pack) -> Loss:
-        ratios = self._log_ratios(pack)
+        reference = pack.per_target(lambda completion: completion.ref_logprobs)
+        ratios = pack.sum_by_completion(self.policy.logprobs(pack) - reference)
         labels = [_is_good(group) for group in pack.groups]
         sign = ratios.new_tensor([1 if is_good else -1 for is_good in labels])
         margins = sign * self.config.kto.beta * (ratios - self.drift)
@@ -48,11 +48,6 @@ class Kto(Method):
         }
         return Loss((weight * (1 - margins.sigmoid())).sum(), sums=metrics)
 
-    def _log_ratios(self, pack: Pack) -> torch.Tensor:
-        reference = pack.per_target(lambda completion: completion.ref_logprobs)
-        return pack.sum_by_completion(self.policy.logprobs(pack) - reference)
-
-    @torch.no_grad()
     def _measure_drift(self, groups: list[Group]) -> float:
         """On each prompt with the next record's reply, which training has no reason to favour."""
         mismatched = []
@@ -64,7 +59,7 @@ class Kto(Method):
             )
             mismatched.append(Group(group.prompt, [cut]))
         self.score_with_reference(self.reference, mismatched)
-        total = sum(self._log_ratios(pack).sum().item() for pack in self.packs(mismatched))
+        total = sum(sum(now) - sum(c.ref_logprobs) for c, now in self.logprobs(mismatched))
         return max(0.0, total / len(groups))
 
 

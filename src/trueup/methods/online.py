@@ -8,17 +8,18 @@ from torch import Tensor
 
 from trueup.config import Config
 from trueup.config.methods import Updates
-from trueup.methods.base import Loss, Method
+from trueup.methods.base import Method
 from trueup.methods.rollouts import Rollouts
 from trueup.model.policy import Policy
 from trueup.objectives.weights import weigh
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss, Passes
 from trueup.records import Completion, Group, Metrics, completions_of
 
 
 class Online(Method):
-    def __init__(self, policy: Policy, config: Config, rollouts: Rollouts) -> None:
-        super().__init__(policy, config)
+    def __init__(self, policy: Policy, config: Config, passes: Passes, rollouts: Rollouts) -> None:
+        super().__init__(policy, config, passes)
         self.rollouts, self.temperature = rollouts, config.rollout.temperature
 
     def evaluate(self, groups: list[Group]) -> Metrics:

@@ -3,17 +3,17 @@
 import statistics
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from trueup.config import Config
-from trueup.methods.base import Loss, timed
+from trueup.methods.base import timed
 from trueup.methods.online import Online, policy_loss, rewarded
 from trueup.methods.rollouts import Rollouts, spread
 from trueup.model.policy import Policy, ScalarModel
 from trueup.objectives.advantages import gae, whiten
 from trueup.objectives.policy import clipped_surrogate, clipped_value_error
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss, Passes
 from trueup.records import Completion, Group, Metrics, completions_of
 
 MAX_KL_ERROR = 0.2  # the adaptive weight treats a larger relative miss as this one
@@ -21,14 +21,20 @@ MAX_KL_ERROR = 0.2  # the adaptive weight treats a larger relative miss as this 
 
 class Ppo(Online):
     def __init__(
-        self, policy: Policy, config: Config, rollouts: Rollouts, critic: ScalarModel
+        self,
+        policy: Policy,
+        config: Config,
+        passes: Passes,
+        rollouts: Rollouts,
+        critic: ScalarModel,
     ) -> None:
-        super().__init__(policy, config, rollouts)
-        self.settings, self.critic, self.reference = config.ppo, critic, policy.snapshot()
+        super().__init__(policy, config, passes, rollouts)
+        self.settings, self.critic, self.reference = (
+            config.ppo,
+            critic,
+            passes.snapshot(policy.model),
+        )
         self.state["kl_weight"] = self.settings.kl
-        self.trainable["critic.head"] = critic.head
-        if critic.body is not policy:
-            self.trainable |= {f"critic.{name}": p for name, p in critic.body.trainable.items()}
 
     def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
         metrics: Metrics = {}
@@ -66,14 +72,11 @@ class Ppo(Online):
     def _outputs(self, pack: Pack) -> tuple[Tensor, Tensor]:
         logprobs, states = self.policy.logprobs_and_states(pack, self.temperature)
         is_head = self.critic.body is self.policy
-        return logprobs, self.critic.read(states) if is_head else self.critic(pack)
+        return logprobs, self.critic.read(pack, states) if is_head else self.critic(pack)
 
-    @torch.no_grad()
     def _keep_old_outputs(self, groups: list[Group]) -> None:
-        for pack in self.packs(groups):
-            logprobs, values = map(pack.by_completion, self._outputs(pack))
-            for (completion, old), (_, estimates) in zip(logprobs, values, strict=True):
-                completion.old_logprobs, completion.values = old, estimates
+        for completion, (logprobs, values) in self.passes.measure(groups, self._outputs):
+            completion.old_logprobs, completion.values = logprobs, values
 
     def _estimate_advantages(self, completions: list[Completion]) -> Metrics:
         settings = self.settings

@@ -6,8 +6,9 @@ from math import comb
 
 from torch import Tensor
 
-from trueup.methods.base import Loss, Method
+from trueup.methods.base import Method
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss
 from trueup.records import Group
 
 

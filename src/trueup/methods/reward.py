@@ -3,17 +3,16 @@
 from torch.nn.functional import logsigmoid
 
 from trueup.config import Config
-from trueup.methods.base import Loss
 from trueup.methods.ranking import Pairs, Ranking
 from trueup.model.policy import ScalarModel
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss, Passes
 
 
 class Reward(Ranking):
-    def __init__(self, model: ScalarModel, config: Config) -> None:
-        super().__init__(model.body, config)
+    def __init__(self, model: ScalarModel, config: Config, passes: Passes) -> None:
+        super().__init__(model.body, config, passes)
         self.model = model
-        self.trainable["score.weight"] = model.head
 
     def loss(self, pack: Pack) -> Loss:
         pairs = Pairs(pack)

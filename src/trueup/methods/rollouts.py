@@ -7,20 +7,19 @@ from trueup.config import Config
 from trueup.data.template import Template
 from trueup.errors import UserError
 from trueup.methods.base import timed
-from trueup.model.policy import Policy
 from trueup.records import Completion, Group, Metrics, completions_of
 from trueup.rewards import Scorer
-from trueup.sampling import Request, Stop, make_sampler
+from trueup.sampling import Request, Sampler
 
 EVAL_CHUNK = 2048  # completions held at once by the sampler and the rewards
 MAX_STEPS_UNREWARDED = 3
 
 
 class Rollouts:
-    def __init__(self, policy: Policy, template: Template, scorer: Scorer, config: Config) -> None:
-        self.template, self.scorer, self.config = template, scorer, config
-        stop = Stop(template.stop_ids, config.rollout.stop, template.tokenizer)
-        self.sampler = make_sampler(policy, stop, config)
+    def __init__(
+        self, sampler: Sampler, template: Template, scorer: Scorer, config: Config
+    ) -> None:
+        self.sampler, self.template, self.scorer, self.config = sampler, template, scorer, config
         self.steps_unrewarded = 0
 
     def collect(self, prompts: list[Group], draw: tuple[int, int], timings: Metrics) -> list[Group]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from trueup.methods.base import Loss, Method
+from trueup.methods.base import Method
 from trueup.objectives.weights import weigh
 from trueup.packing import Pack
+from trueup.parallel.passes import Loss
 from trueup.records import Group
 
 

@@ -66,7 +66,7 @@ def _slices(
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Each slice, its rows, its logits with the targets' at -inf, and the targets' or else 0."""
     budget = CPU_SLICE if hidden.device.type == "cpu" else ACCELERATOR_SLICE
-    width = max(1, budget // len(hidden) // MIN_WIDTH) * MIN_WIDTH
+    width = max(1, budget // max(1, len(hidden)) // MIN_WIDTH) * MIN_WIDTH
     for start in range(0, len(weight), width):
         where = slice(start, start + width)
         rows = weight[where].to(hidden.dtype)

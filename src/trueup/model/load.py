@@ -1,64 +1,94 @@
 """Builds models from their files. Those under LoRA on the same base share its frozen weights."""
 
 import copy
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from peft import load_peft_weights
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from trueup.config.sections import Lora
 from trueup.errors import UserError, note, warn
 from trueup.model.fused_lora import fuse_layers
 from trueup.model.lora import adapt, adapter_settings, merge
-from trueup.model.policy import Policy, ScalarModel
+from trueup.model.policy import Policy, ScalarModel, Score
 from trueup.model.probe import check_causal, choose_path
 from trueup.model.source import ModelSource, loading
+from trueup.parallel.backend import Backend
+from trueup.parallel.dealt import device_map, layers_of, visiting
+from trueup.parallel.sequence import Team
 
 SCORE_KEY = "base_model.model.score.weight"  # where peft keeps a classifier's head
 
 
 class Loader:
-    def __init__(self, device: torch.device, dtype: torch.dtype, seed: int) -> None:
-        self.device, self.dtype, self.seed = device, dtype, seed
+    """Hands each model to the backend, under the name of its role."""
+
+    def __init__(self, backend: Backend, team: Team) -> None:
+        self.backend, self.team, self.device = backend, team, backend.world.device
+        self.dtype: torch.dtype = getattr(torch, backend.config.dtype)
         self.frozen: dict[tuple[object, ...], Any] = {}
 
-    def policy(self, source: ModelSource, lora: Lora | None, training: bool) -> Policy:
+    def policy(self, role: str, source: ModelSource, lora: Lora | None, training: bool) -> Policy:
         """When training without `lora`, an adapter is merged and all weights train."""
         in_full = training and lora is None
-        torch.manual_seed(self.seed)
+        torch.manual_seed(self.backend.config.seed)
         with loading(source.name):
             # What trains is kept in float32, because small updates round away in 16 bits.
-            model = (
-                load_base(source, torch.float32, self.device) if in_full else self._share(source)
-            )
+            model = self._base(source, torch.float32) if in_full else self._share(source)
             model = adapt(model, source, lora if training else adapter_settings(source))
         if in_full and source.adapter:
             model = merge(model).requires_grad_()
         for parameter in model.parameters():
             if parameter.requires_grad:  # such as an adapter's modules_to_save
                 parameter.data = parameter.data.float()
+                parameter.requires_grad_(training)
         fuse_layers(model)
         model.eval()  # for good: this is what turns every kind of dropout off
 
         policy = Policy(model, self.device, self.dtype)
-        check_causal(policy, source.name)
-        if reason := choose_path(policy):
+        with visiting(model, self.backend.world) if self.backend.sharded else nullcontext():
+            check_causal(policy, source.name)
+            reason = choose_path(policy)
+        if reason and self.team.size > 1:
+            raise UserError(f"parallel.sequence cannot split {source.name}, because {reason}.")
+        if reason:
             note(f"{source.name} runs one sequence at a time, which is slower, because {reason}.")
+        policy.team = self.team
+        self.backend.models[role] = policy.model
         return policy
 
-    def scalar(self, source: ModelSource, lora: Lora | None, training: bool) -> ScalarModel:
+    def scalar(
+        self, role: str, source: ModelSource, lora: Lora | None, training: bool
+    ) -> ScalarModel:
         """With the source's head, or a new one if it is a language model."""
-        body = self.policy(source, lora, training)
-        return ScalarModel.on(body, load_head(source, body.model) if source.is_classifier else None)
+        body = self.policy(role, source, lora, training)
+        weight = load_head(source, body.model) if source.is_classifier else None
+        if source.base_is_classifier:
+            body.model.score.requires_grad_(False)  # the copy in `Score` is the one in use
+        return self.headed(role, body, weight, training)
+
+    def headed(self, role: str, body: Policy, weight: Tensor | None, training: bool) -> ScalarModel:
+        head = self.backend.models[f"{role}_head"] = Score(body, weight).requires_grad_(training)
+        return ScalarModel(body, head)
+
+    def _base(self, source: ModelSource, dtype: torch.dtype) -> Any:
+        if not self.backend.sharded:
+            return load_base(source, dtype, self.device)
+        if not (layers := list(layers_of(empty_model(source)))):
+            raise UserError(f"parallel.backend: {source.name} has no layers to shard. Use ddp.")
+        return load_base(source, dtype, device_map(layers, self.backend.world))
 
     def _share(self, source: ModelSource) -> Any:
         """Modules of its own, for its own adapter, around the one copy of the weights."""
-        if source.adapter_extras.keys() - {SCORE_KEY}:  # it changes some of those weights
-            return load_base(source, self.dtype, self.device).requires_grad_(False)
-        key = (source.base, source.revision, *source.config_changes.items())
+        changes_weights = source.adapter_extras.keys() - {SCORE_KEY}
+        if changes_weights or self.backend.sharded:
+            return self._base(source, self.dtype).requires_grad_(False)
+        key = (source.base, source.revision, repr(source.config_changes))
         if key not in self.frozen:
-            self.frozen[key] = load_base(source, self.dtype, self.device).requires_grad_(False)
+            self.frozen[key] = self._base(source, self.dtype).requires_grad_(False)
         return copy.deepcopy(self.frozen[key], {id(p): p for p in self.frozen[key].parameters()})
 
 
@@ -88,17 +118,24 @@ def load_head(source: ModelSource, model: Any) -> torch.Tensor:
     return weight
 
 
-def load_base(source: ModelSource, dtype: torch.dtype, device: torch.device) -> Any:
+def empty_model(source: ModelSource) -> Any:
+    with loading(source.name), torch.device("meta"):
+        return _kind(source).from_config(copy.deepcopy(source.config), trust_remote_code=False)
+
+
+def load_base(
+    source: ModelSource, dtype: torch.dtype, places: torch.device | dict[str, str]
+) -> Any:
     if getattr(source.config, "quantization_config", None):
         raise UserError(f"model: {source.base} is quantized. Use its unquantized weights.")
-    kind = AutoModelForSequenceClassification if source.base_is_classifier else AutoModelForCausalLM
-    model, report = kind.from_pretrained(
+    model, report = _kind(source).from_pretrained(
         source.base,
         revision=source.revision,
         config=copy.deepcopy(source.config),
         dtype=dtype,
-        device_map=device,
+        device_map=places,
         trust_remote_code=False,
+        use_kernels=False,  # by default transformers fetches code from the hub, and runs it
         output_loading_info=True,
     )
     if missing := sorted(report["missing_keys"]):
@@ -109,3 +146,7 @@ def load_base(source: ModelSource, dtype: torch.dtype, device: torch.device) -> 
         rows = next(iter(source.carried_embeddings.values()))[0]
         model.resize_token_embeddings(rows, mean_resizing=False)
     return model
+
+
+def _kind(source: ModelSource) -> Any:
+    return AutoModelForSequenceClassification if source.base_is_classifier else AutoModelForCausalLM

@@ -5,6 +5,7 @@ from typing import Any
 from trueup.config import Config
 from trueup.device import free_memory
 from trueup.model.policy import Policy
+from trueup.parallel.backend import Backend
 
 # Larger packs are no faster: matrix products are at full rate, and a CPU's cache overflows.
 CPU_PACK, ACCELERATOR_PACK = 768, 8192
@@ -13,14 +14,23 @@ KEPT_WIDTHS = 28  # what a layer keeps for the backward pass, per token, in hidd
 CPU_KV_GB = 2.0
 
 
-def settle_memory(config: Config, trained: list[Policy], longest_sequence: int) -> dict[str, Any]:
+def spare_memory(backend: Backend) -> int:
+    """Bytes, on the process that has the fewest."""
+    world = backend.world
+    held = sum(backend.part(parameter).numel() for parameter in backend.trainable.values())
+    # Gradients, Adam's two moments and a reference are still to come, in float32.
+    to_come = 0 if backend.config.parallel.offload else 4 * 4 * held
+    return max(0, min(world.gather(free_memory(world.device) // world.sharing_memory - to_come)))
+
+
+def settle_memory(
+    config: Config, trained: list[Policy], longest_sequence: int, spare: int
+) -> dict[str, Any]:
     """`trained` is the policy, and a separate critic if there is one."""
     policy = trained[0]
     text_config = policy.model.config.get_text_config()
     on_cpu = policy.device.type == "cpu"
-    trained_bytes = 4 * sum(p.numel() for model in trained for p in model.trainable.values())
-    # Gradients, Adam's two moments and a reference are still to come.
-    spare = max(0, free_memory(policy.device) - 4 * trained_bytes)
+    longest_sequence //= config.parallel.sequence
     widths = len(trained) * KEPT_WIDTHS * text_config.num_hidden_layers
     tokens_that_fit = spare // 2 // (widths * text_config.hidden_size * policy.dtype.itemsize)
 

@@ -1,7 +1,7 @@
 """A decoder that reads packs: as a language model, or under a head that gives one number."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from trueup import device as devices
 from trueup.errors import UserError
@@ -18,6 +16,8 @@ from trueup.model.attention import Layout
 from trueup.model.head import target_logprobs
 from trueup.model.segments import SegmentLayout
 from trueup.packing import Pack
+from trueup.parallel.dealt import layers_of, recomputed
+from trueup.parallel.sequence import SplitLayout, Team
 
 
 class Policy:
@@ -27,11 +27,7 @@ class Policy:
         self.device, self.dtype = device, dtype
         self.packed = False  # until the probe has shown that packs give the stock model's result
         self.stock_attention = self.model.config._attn_implementation
-        self.trainable: dict[str, nn.Parameter] = {
-            name: parameter
-            for name, parameter in self.model.named_parameters()
-            if parameter.requires_grad
-        }
+        self.team = Team()
 
     def step_down(self) -> None:
         self.packed = False
@@ -48,15 +44,27 @@ class Policy:
         if not self.packed:
             return self._logprobs_one_by_one(pack, temperature)
         states, weight = self.states(pack), self.model.get_output_embeddings().weight
-        return target_logprobs(states.to(self.dtype), weight, pack.targets, temperature), states
+        targets = pack.targets if self.team.size == 1 else pack.targets[self._own(pack)[0]]
+        logprobs = target_logprobs(states.to(self.dtype), weight, targets, temperature)
+        return self.joined(pack, logprobs), states
 
     def states(self, pack: Pack) -> Tensor:
-        """[N, H]: the hidden state that predicts each target."""
+        """[N, H]: the hidden state that predicts each target; in a team, this process's rows."""
         with self.autocast():
-            if self.packed:
+            if not self.packed:
+                decoder = partial(self.model.base_model, use_cache=False)
+                return torch.cat([decoder(input_ids=ids)[0][0, at] for ids, at in _alone(pack)])
+            if self.team.size == 1:
                 return self.hidden(pack.ids, pack.positions, SegmentLayout(pack))[pack.read]
-            decoder = partial(self.model.base_model, use_cache=False)
-            return torch.cat([decoder(input_ids=ids)[0][0, read] for ids, read in _alone(pack)])
+            ids, positions = map(self.team.own_tokens, (pack.ids, pack.positions))
+            layout = SplitLayout(SegmentLayout(pack), self.team, len(pack.ids))
+            return self.hidden(ids, positions, layout)[self._own(pack)[1]]
+
+    def joined(self, pack: Pack, values: Tensor) -> Tensor:
+        """[N], from a value for each row of `states`."""
+        if self.team.size == 1:
+            return values
+        return self.team.join(values, self._own(pack)[0], len(pack.read))
 
     def hidden(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """[T, H], what the head reads. Call it under `autocast`."""
@@ -65,32 +73,15 @@ class Policy:
         )
         return output.last_hidden_state[0]
 
-    def snapshot(self) -> dict[str, Tensor]:
-        """What trains, as it stands. Under LoRA that is small, and the backbone stays shared."""
-        return {name: parameter.detach().clone() for name, parameter in self.trainable.items()}
-
-    @contextmanager
-    def rewound(self, snapshot: dict[str, Tensor]) -> Iterator[None]:
-        """Runs as the model stood at `snapshot`, without gradients."""
-        current = {name: parameter.data for name, parameter in self.trainable.items()}
-        try:
-            self._point_at(snapshot)
-            with torch.no_grad():
-                yield
-        finally:
-            self._point_at(current)
-
     def checkpoint_activations(self) -> None:
         # transformers' own switch needs training mode, which would bring dropout back.
-        layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
-        if not layers:
+        if not (layers := layers_of(self.model)):
             raise UserError("train.activation_checkpointing: this model's layers do not allow it.")
-        for layer in layers:
-            layer.forward = partial(_recomputed, layer.forward)
+        for layer in layers.values():
+            layer.forward = partial(recomputed, layer.forward)
 
-    def _point_at(self, weights: dict[str, Tensor]) -> None:
-        for name, parameter in self.trainable.items():
-            parameter.data = weights[name]
+    def _own(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        return self.team.own_reads(pack.read, len(pack.ids))
 
     def _logprobs_one_by_one(self, pack: Pack, temperature: float) -> tuple[Tensor, Tensor]:
         logprobs, states = [], []
@@ -103,25 +94,31 @@ class Policy:
         return torch.cat(logprobs), torch.cat(states)
 
 
-@dataclass
-class ScalarModel:
-    """A reward model or a critic. Its head is a stock sequence classifier's `score`."""
+class Score(nn.Module):
+    """A stock sequence classifier's `score`. A new one is zero, so it starts with no opinion."""
 
-    body: Policy
-    head: nn.Parameter  # [1, H], float32
-
-    def __call__(self, pack: Pack) -> Tensor:
-        return self.read(self.body.states(pack))
-
-    def read(self, states: Tensor) -> Tensor:
-        return states.float() @ self.head[0]
-
-    @classmethod
-    def on(cls, body: Policy, weight: Tensor | None = None) -> "ScalarModel":
-        """A new head is zero, so that it starts with no opinion."""
+    def __init__(self, body: Policy, weight: Tensor | None = None) -> None:
+        super().__init__()
         if weight is None:
             weight = torch.zeros(1, body.model.get_output_embeddings().weight.shape[1])
-        return cls(body, nn.Parameter(weight.detach().to(body.device, torch.float32, copy=True)))
+        self.weight = nn.Parameter(weight.detach().to(body.device, torch.float32, copy=True))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return states.float() @ self.weight[0].float()
+
+
+@dataclass
+class ScalarModel:
+    """A reward model or a critic."""
+
+    body: Policy
+    head: Score
+
+    def __call__(self, pack: Pack) -> Tensor:
+        return self.read(pack, self.body.states(pack))
+
+    def read(self, pack: Pack, states: Tensor) -> Tensor:
+        return self.body.joined(pack, self.head(states))
 
 
 def _alone(pack: Pack) -> Iterator[tuple[Tensor, Tensor]]:
@@ -130,9 +127,5 @@ def _alone(pack: Pack) -> Iterator[tuple[Tensor, Tensor]]:
         for completion in group.completions:
             ids = pack.ids.new_tensor([group.prompt + completion.ids])
             yield ids, ids.new_tensor(completion.targets) + len(group.prompt) - 1
-
-
-def _recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False)
+    for _ in range(pack.idle_sequences):
+        yield pack.ids.new_zeros(1, 2), pack.ids.new_zeros(0)

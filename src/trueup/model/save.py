@@ -2,46 +2,54 @@
 
 import copy
 import json
+import sys
+from collections import defaultdict
+from contextlib import redirect_stdout
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification, GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 from trueup.errors import UserError
 from trueup.model.load import SCORE_KEY
 from trueup.model.lora import flatten_stack
-from trueup.model.policy import Policy, ScalarModel
+from trueup.model.policy import Score
 from trueup.model.source import BASE_CHANGES, ModelSource
+from trueup.model.twin import Twin, hollow_copy
+from trueup.parallel.dealt import layers_of
 
 
-def save_policy(policy: Policy, source: ModelSource, stop_ids: set[int], folder: Path) -> None:
-    if policy.adapted:
-        _save_adapter(policy.adapted, source, folder)
+def save_policy(twin: Twin, source: ModelSource, stop_ids: set[int], folder: Path) -> None:
+    """All processes call this, as each may hold a part. The leader writes."""
+    if twin.policy.adapted:
+        _save_adapter(twin, source, folder)
     else:
-        save_weights(policy.model, folder)
-    save_generation_config(source, stop_ids, folder)
-    source.tokenizer.save_pretrained(folder)
+        model = hollow_copy(twin.policy).model
+        _save_in_full(twin, model, model, folder)
+    if twin.backend.world.leads:
+        save_generation_config(source, stop_ids, folder)
+        source.tokenizer.save_pretrained(folder)
 
 
 def save_reward_model(
-    model: ScalarModel, source: ModelSource, tokenizer: Any, folder: Path
+    twin: Twin, score: Score, source: ModelSource, tokenizer: Any, folder: Path
 ) -> None:
-    head = model.head.detach()
-    if model.body.adapted:
-        _save_adapter(model.body.adapted, source, folder)
-        config = LoraConfig.from_pretrained(folder)
-        config.task_type, config.auto_mapping = "SEQ_CLS", None
-        config.modules_to_save = sorted({"score", *(config.modules_to_save or [])})
-        config.save_pretrained(folder)
-        weights = folder / "adapter_model.safetensors"
-        tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
-        save_file(tensors | {SCORE_KEY: head}, weights, metadata={"format": "pt"})
+    head, leads = twin.backend.master(score.weight).cpu().clone(), twin.backend.world.leads
+    if twin.policy.adapted:
+        _save_adapter(twin, source, folder)
+        if leads:
+            _add_head(head, folder)
     else:
-        as_classifier(model.body.model, head, tokenizer.pad_token_id).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+        model = hollow_copy(twin.policy).model
+        _save_in_full(twin, model, as_classifier(model, head, tokenizer.pad_token_id), folder)
+    if leads:
+        tokenizer.save_pretrained(folder)
 
 
 def reward_tokenizer(source: ModelSource, last_tokens: set[int], is_chat: bool) -> Any:
@@ -70,7 +78,8 @@ def as_classifier(model: Any, head: torch.Tensor, pad_id: int) -> Any:
 def save_weights(model: Any, folder: Path) -> None:
     # Many published generation configs load but fail the stricter check made on saving.
     model.generation_config = GenerationConfig()
-    model.save_pretrained(folder)
+    with redirect_stdout(sys.stderr):  # this imports DeepSpeed, if installed, which logs there
+        model.save_pretrained(folder)
 
 
 def save_generation_config(source: ModelSource, stop_ids: set[int], folder: Path) -> None:
@@ -80,10 +89,74 @@ def save_generation_config(source: ModelSource, stop_ids: set[int], folder: Path
     generation_config.to_json_file(folder / "generation_config.json")
 
 
-def _save_adapter(model: Any, source: ModelSource, folder: Path) -> None:
+def _save_in_full(twin: Twin, hollow: Any, model: Any, folder: Path) -> None:
+    """`model` is the `hollow` copy, or a classifier around it."""
+    leads = twin.backend.world.leads
+    live_names = {id(parameter): name for name, parameter in hollow.named_parameters()}
+
+    def value(tensor: Tensor) -> Tensor:
+        return twin.master(live_names[id(tensor)]) if id(tensor) in live_names else tensor.detach()
+
+    twin.lend_buffers(hollow)
+    if not twin.backend.shards_optimizer:
+        for parameter in model.parameters():
+            parameter.data = value(parameter)
+        if leads:
+            save_weights(model, folder)
+        return
+    files = _by_file(model)
+    index: dict[str, str] = {}
+    for number, tensors in enumerate(files, 1):
+        gathered = {name: value(tensor).cpu() for name, tensor in tensors.items()}
+        if leads:
+            file = f"model-{number:05}-of-{len(files):05}.safetensors"
+            stored = revert_weight_conversion(model, gathered)
+            folder.mkdir(parents=True, exist_ok=True)
+            save_file(
+                {k: v.contiguous() for k, v in stored.items()}, folder / file, {"format": "pt"}
+            )
+            index |= dict.fromkeys(stored, file)
+    if leads:
+        text = json.dumps({"metadata": {}, "weight_map": index}, indent=2)
+        (folder / "model.safetensors.index.json").write_text(text, encoding="utf-8")
+        model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
+        model.config.save_pretrained(folder)
+
+
+def _by_file(model: Any) -> list[dict[str, Tensor]]:
+    """A file a layer, and one for the rest, so that no process holds more. Tied weights once."""
+    layers = [f"{name}." for name in layers_of(model)]
+    files: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    unique = {name for name, _ in chain(model.named_parameters(), model.named_buffers())}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name in unique:
+            files[next(filter(name.startswith, layers), "")][name] = tensor
+    return list(files.values())
+
+
+def _save_adapter(twin: Twin, source: ModelSource, folder: Path) -> None:
+    model: Any = hollow_copy(twin.policy).adapted
+    base = model.get_base_model()
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    resized = {id(p) for end in ends if end and source.adapter_extras for p in end.parameters()}
+    for name, parameter in base.named_parameters():
+        if parameter.requires_grad or "lora_" in name or id(parameter) in resized:
+            parameter.data = twin.master(name).cpu()
+    if not twin.backend.world.leads:
+        return
     flatten_stack(model)
     trained_whole = set(model.peft_config["default"].modules_to_save or ())
     carried = any(not trained_whole & set(key.split(".")) for key in source.carried_embeddings)
     model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=carried)
     if source.config_changes:
         (folder / BASE_CHANGES).write_text(json.dumps(source.config_changes), encoding="utf-8")
+
+
+def _add_head(head: Tensor, folder: Path) -> None:
+    config = LoraConfig.from_pretrained(folder)
+    config.task_type, config.auto_mapping = "SEQ_CLS", None
+    config.modules_to_save = sorted({"score", *(config.modules_to_save or [])})
+    config.save_pretrained(folder)
+    weights = folder / "adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    save_file(tensors | {SCORE_KEY: head}, weights, metadata={"format": "pt"})

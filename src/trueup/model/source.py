@@ -14,13 +14,14 @@ from peft import LoraConfig, PeftConfig, load_peft_weights
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
+from trueup.config.sections import RopeScaling
 from trueup.errors import UserError, first_line
+from trueup.model.context import declared_context, extend_context
 
 # Beside an adapter: the changes to its base's config. A config.json there would hide the base.
 BASE_CHANGES = "base_config_changes.json"
 EMBEDDING_KEY = re.compile(r"\.(embed_tokens|word_embeddings|wte|lm_head)\.(base_layer\.)?weight$")
 SAMPLES_A_FILE = 64
-UNDECLARED_CONTEXT = 2**20  # recurrent and ALiBi models declare no limit
 
 
 @dataclass
@@ -58,8 +59,7 @@ class ModelSource:
 
     @property
     def context_length(self) -> int:
-        text_config = self.config.get_text_config()
-        return int(getattr(text_config, "max_position_embeddings", None) or UNDECLARED_CONTEXT)
+        return declared_context(self.config.get_text_config())
 
     @property
     def embedding_rows(self) -> int:
@@ -83,10 +83,13 @@ class ModelSource:
 
 
 def find_model(
-    name: str, revision: str | None = None, context_length: int | None = None
+    name: str,
+    revision: str | None = None,
+    context_length: int | None = None,
+    rope_scaling: RopeScaling | None = None,
 ) -> ModelSource:
     with loading(name):
-        return _find(name, revision, context_length)
+        return _find(name, revision, context_length, rope_scaling)
 
 
 @contextmanager
@@ -113,7 +116,9 @@ def _locate(name: str) -> str:
     raise UserError(f"model: {name} holds no model: no config.json, and no finished run's model/.")
 
 
-def _find(given: str, revision: str | None, context_length: int | None) -> ModelSource:
+def _find(
+    given: str, revision: str | None, context_length: int | None, rope_scaling: RopeScaling | None
+) -> ModelSource:
     name = _locate(given)
     if revision and Path(name).is_dir():
         raise UserError(f"revision has no effect on the local folder {name}. Remove it.")
@@ -145,8 +150,7 @@ def _find(given: str, revision: str | None, context_length: int | None) -> Model
 
     config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
     config.get_text_config().update(changes)
-    if context_length:
-        changes |= _raise_context(config.get_text_config(), context_length)
+    changes |= extend_context(config.get_text_config(), context_length, rope_scaling)
 
     own_tokenizer = not adapter or optional("tokenizer_config.json")
     tokenizer = AutoTokenizer.from_pretrained(
@@ -178,18 +182,3 @@ def _find(given: str, revision: str | None, context_length: int | None) -> Model
         tokenizer,
         extras,
     )
-
-
-def _raise_context(config: Any, length: int) -> dict[str, Any]:
-    declared = getattr(config, "max_position_embeddings", None) or UNDECLARED_CONTEXT
-    if length == declared:
-        return {}
-    if length < declared:
-        raise UserError(
-            f"context_length only raises the model's limit, which is {declared} already. "
-            "To limit rows, set data.max_length."
-        )
-    if not getattr(config, "rope_parameters", None):
-        raise UserError(f"context_length: this model has learned positions for {declared} tokens.")
-    config.max_position_embeddings = length
-    return {"max_position_embeddings": length}

@@ -15,6 +15,7 @@ from trueup.config.sections import Reward
 from trueup.errors import UserError, suggest
 from trueup.rewards.builtin import BUILT_IN
 from trueup.rewards.models import RewardModel
+from trueup.rewards.shipping import arrived
 
 Function = Callable[..., Any]
 
@@ -58,8 +59,8 @@ def _built_in(name: str, args: dict[str, Any]) -> Function:
 
 
 def _import(where: str, files: dict[Path, ModuleType]) -> ModuleType:
-    is_file = where.endswith(".py")
-    path = Path(where).expanduser().resolve()
+    path = arrived.get(where) or Path(where).expanduser().resolve()
+    is_file = where.endswith(".py") or where in arrived
     if is_file and not path.is_file():
         raise UserError(f"rewards: there is no file {where}.")
     # As for a script, the modules beside it can be imported.

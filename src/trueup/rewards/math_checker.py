@@ -54,7 +54,11 @@ class _Worker:
         if self.process is None or self.process.poll() is not None:
             self.stop()
             self.process = subprocess.Popen(
-                self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+                self.command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,  # Ctrl-C lets the step finish, and that needs this
             )
             if not self._ask("1", "1"):
                 raise UserError("The math reward's worker does not start. Reinstall math-verify.")

@@ -15,7 +15,7 @@ from trueup.errors import UserError, suggest, warn
 from trueup.model.load import Loader, load_base
 from trueup.model.policy import ScalarModel
 from trueup.model.source import find_model, loading
-from trueup.packing import make_packs
+from trueup.parallel.passes import Passes
 from trueup.records import Content, Group
 
 SPARE_POSITIONS = 2  # RoBERTa's first two hold no token
@@ -37,7 +37,7 @@ class RewardModel:
         self.rewarded_class = self._choose_class(args.get("class"))
         self.is_encoder = source.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
         self.limit = source.context_length - (SPARE_POSITIONS if self.is_encoder else 0)
-        self.tokens_per_pack = 0  # the job's, once that is settled
+        self.passes: Passes  # the job's, once its memory is settled
         self.warned = False
 
     @property
@@ -45,11 +45,11 @@ class RewardModel:
         is_decoder = not (self.is_encoder or self.source.config.is_encoder_decoder)
         return is_decoder and len(self.classes) == 1
 
-    def load(self, loader: Loader) -> None:
+    def load(self, role: str, loader: Loader) -> None:
         self.device = loader.device
         self.model: Any
         if self.reads_packs:
-            self.model = loader.scalar(self.source, None, training=False)
+            self.model = loader.scalar(role, self.source, None, training=False)
             return
         with loading(self.source.name):
             self.model = load_base(self.source, loader.dtype, loader.device)
@@ -65,7 +65,7 @@ class RewardModel:
         scores = [0.0] * len(sequences)
         for length in {len(ids) for ids in sequences}:
             indices = torch.tensor([i for i, ids in enumerate(sequences) if len(ids) == length])
-            rows = max(1, self.tokens_per_pack // length) if self.is_encoder else 1
+            rows = max(1, self.passes.budget // length) if self.is_encoder else 1
             for part in indices.split(rows):
                 ids = torch.tensor([sequences[i] for i in part], device=self.device)
                 found = self._log_odds(self.model(input_ids=ids).logits.float())
@@ -80,10 +80,7 @@ class RewardModel:
             if end == len(prompts) or prompts[end] != prompts[start]:
                 groups.append(scored_group(None, sequences[start:end]))
                 start = end
-        for pack in make_packs(groups, self.tokens_per_pack, self.device):
-            for completion, (score,) in pack.by_completion(self.model(pack)):
-                completion.reward = score
-        return [c.reward or 0.0 for group in groups for c in group.completions]
+        return [score for _, ((score,),) in self.passes.measure(groups, lambda p: [self.model(p)])]
 
     def _encode(self, prompt: Content, reply: Content) -> list[int]:
         if not self.template.is_chat and isinstance(prompt, list):

@@ -6,12 +6,16 @@ import inspect
 import math
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from trueup.config.sections import Reward
 from trueup.errors import UserError, warn
+from trueup.parallel.world import World
 from trueup.records import Completion, Group, Row
 from trueup.rewards.load import Function, load_reward
 from trueup.rewards.models import RewardModel
@@ -21,7 +25,8 @@ Item = tuple[Row, Completion]
 
 
 class Scorer:
-    def __init__(self, settings: list[Reward]) -> None:
+    def __init__(self, settings: list[Reward], world: World) -> None:
+        self.world = world
         self.functions: dict[str, Function] = {}
         self.weights: dict[str, float] = {}
         files: dict[Path, ModuleType] = {}
@@ -37,9 +42,8 @@ class Scorer:
     def models(self) -> list[RewardModel]:
         return [f for f in self.functions.values() if isinstance(f, RewardModel)]
 
-    def check_columns(self, groups: list[Group], setting: str) -> None:
-        columns = dict.fromkeys(name for g in groups if g.row for name in g.row.columns)
-        self.columns |= columns
+    def check_columns(self, columns: list[str], setting: str) -> None:
+        self.columns |= dict.fromkeys(columns)
         for label, function in self.functions.items():
             required = [
                 name
@@ -47,7 +51,7 @@ class Scorer:
                 if parameter.default is parameter.empty and not _is_variadic(parameter)
             ]
             for name in required + getattr(function, "needs", []):
-                if groups and name not in columns and name not in ALWAYS_GIVEN:
+                if name not in columns and name not in ALWAYS_GIVEN:
                     raise UserError(
                         f"rewards: {label} needs the column {name}, but {setting} has only: "
                         f"{', '.join(columns)}. Rewards also get {', '.join(ALWAYS_GIVEN)}."
@@ -55,9 +59,10 @@ class Scorer:
 
     def score(self, groups: list[Group]) -> None:
         """A reward that gives no number adds nothing. With none at all, `reward` stays None."""
-        items = [(g.row, completion) for g in groups if g.row for completion in g.completions]
+        by_group = [[(g.row, completion) for completion in g.completions] for g in groups if g.row]
         for label in self.functions:
-            for (row, completion), score in zip(items, self._scores(label, items), strict=True):
+            scores = self._shared_scores(label, by_group)
+            for (row, completion), score in zip(chain(*by_group), scores, strict=True):
                 completion.rewards[label] = score
                 if score is not None:
                     completion.reward = (completion.reward or 0.0) + self.weights[label] * score
@@ -72,10 +77,17 @@ class Scorer:
         for function in self.functions.values():
             getattr(function, "close", lambda: None)()
 
+    def _shared_scores(self, label: str, by_group: list[list[Item]]) -> list[float | None]:
+        """A process scores whole groups, since a reward may compare a prompt's completions."""
+        function = self.functions[label]
+        if isinstance(function, RewardModel) and function.reads_packs:  # it deals out its packs
+            return self._scores(label, list(chain(*by_group)))
+        return self.world.in_shares(by_group, lambda own, _: self._scores(label, list(chain(*own))))
+
     def _scores(self, label: str, items: list[Item]) -> list[float | None]:
         try:
             results = self._call(label, items)
-        except UserError:
+        except (UserError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             raise UserError(self._blame(label, items, error)) from error

@@ -17,15 +17,19 @@ from trueup.errors import UserError
 FORMAT = 1
 OUR_NAMES = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "checkpoints", "model")
 INPUTS = {"data_fingerprint": "the rows of data.train", "model_fingerprint": "the files of model"}
+MEMORY_SETTINGS = (
+    "train.tokens_per_pack",
+    "train.activation_checkpointing",
+    "rollout.kv_memory_gb",
+)
 # These change speed, memory or what is recorded, and never the weights.
 FREE_TO_CHANGE = (
     "output",
     "log.",
     "eval.",
     "checkpoint.",
-    "train.tokens_per_pack",
-    "train.activation_checkpointing",
-    "rollout.kv_memory_gb",
+    "parallel.",
+    *MEMORY_SETTINGS,
 )
 
 
@@ -35,10 +39,11 @@ class RunFolder:
         self.config, self.environment = self.path / "config.yaml", self.path / "environment.json"
         self.metrics, self.rollouts = self.path / "metrics.jsonl", self.path / "rollouts.jsonl"
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
+        self.lock = self.path / ".lock"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        lock = FileLock(self.path / ".lock", timeout=0)
+        lock = FileLock(self.lock, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -67,8 +72,7 @@ class RunFolder:
         saved = self.model.exists() or self.checkpoints.exists()
         if not saved and not any(line["step"] for line in self.read_metrics()):
             return {}  # it failed before its first step, so there is nothing to lose
-        before = _flatten(yaml.safe_load(self.config.read_text(encoding="utf-8")))
-        now = _flatten(config.as_plain())
+        before, now = self._read_settings(), _flatten(config.as_plain())
         changes = [
             f"{name} was {before.get(name)!r:.60} and is now {now.get(name)!r:.60}"
             for name in before | now
@@ -82,9 +86,18 @@ class RunFolder:
         if changes:
             raise UserError(
                 f"output: {self.path} holds another run: {'; '.join(changes)}. "
-                "Choose another output, or delete that folder."
+                "Choose another output; there, resume_from carries on from this run's checkpoint."
             )
         return environment
+
+    def with_earlier_choices(self, config: Config) -> Config:
+        """`auto` goes by the memory that is free, and another choice would round differently."""
+        before, now = self._read_settings(), _flatten(config.as_plain())
+        layout = [name for name in now if name.startswith("parallel.") and now[name] != "auto"]
+        if any(before.get(name) != now[name] for name in layout):
+            return config
+        names = (*MEMORY_SETTINGS, "parallel.backend")
+        return config.replace({name: before[name] for name in names if now.get(name) == "auto"})
 
     def describe(self, config: Config, environment: dict[str, Any]) -> None:
         with written_whole(self.environment) as path:
@@ -103,6 +116,9 @@ class RunFolder:
             if path.exists():
                 sizes = (size for line, size in _whole_lines(path) if line["step"] <= steps_done)
                 os.truncate(path, sum(sizes) if steps_done else 0)
+
+    def _read_settings(self) -> dict[str, Any]:
+        return _flatten(yaml.safe_load(self.config.read_text(encoding="utf-8")))
 
     def _read_environment(self) -> dict[str, Any]:
         try:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trueup.config import Config
-from trueup.errors import first_line, warn
+from trueup.errors import UserError, first_line, warn
 from trueup.records import Group, Metrics, json_safe
 from trueup.run.console import ConsoleSink
 from trueup.run.folder import RunFolder
@@ -74,5 +74,10 @@ class Sinks:
 
 def _append(path: Path, lines: list[dict[str, Any]]) -> None:
     if lines:
-        with path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {path}: {error.strerror}. The same command resumes."
+            ) from None

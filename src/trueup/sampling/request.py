@@ -18,6 +18,7 @@ class Request:
     temperature: float  # 0: greedy
     top_p: float = 1.0
     key: tuple[int, ...] = ()  # with the prompt's and the sample's index, it fixes every draw
+    first_index: int = 0  # where these prompts are one process's share
 
 
 class Sampler(Protocol):
@@ -46,7 +47,7 @@ class Draft:
     def __init__(self, request: Request, prompt: int, sample: int) -> None:
         self.prompt, self.sample = prompt, sample
         self.completion = Completion([], finished=False)
-        self.random = np.random.default_rng([*request.key, prompt, sample])
+        self.random = np.random.default_rng([*request.key, request.first_index + prompt, sample])
         self.done = False
 
 

@@ -1,0 +1,71 @@
+"""What a job needs to know of all its rows, gathered while they are encoded."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from itertools import chain
+
+from trueup.records import Group, Row
+
+# The rows' hashes are the digits of one number, so that it is the same however they are split.
+BASE, MODULUS = 3**160, 2**255 - 19
+
+
+@dataclass
+class Summary:
+    kept: int = 0
+    longest: int = 0
+    last_tokens: set[int] = field(default_factory=set)
+    columns: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
+    top_token: int = 0
+    top_token_origin: str = ""
+    digest: int = 0
+
+    overlong: int = 0  # rows over the limit, whether they were dropped or truncated
+    dropped: int = 0
+    most_overlong: int = 0
+    most_overlong_origin: str = ""
+
+    @classmethod
+    def of_kept(cls, group: Group, row: Row, length: int) -> "Summary":
+        return cls(
+            kept=1,
+            longest=length,
+            last_tokens={completion.ids[-1] for completion in group.completions},
+            columns=dict.fromkeys(row.columns),
+            top_token=max(chain(group.prompt, *(c.ids for c in group.completions)), default=0),
+            top_token_origin=row.origin,
+            digest=_digest(row),
+        )
+
+    def extend(self, later: "Summary") -> None:
+        if later.top_token > self.top_token or not self.kept:
+            self.top_token, self.top_token_origin = later.top_token, later.top_token_origin
+        if later.most_overlong > self.most_overlong:
+            self.most_overlong = later.most_overlong
+            self.most_overlong_origin = later.most_overlong_origin
+        self.kept += later.kept
+        self.overlong += later.overlong
+        self.dropped += later.dropped
+        self.longest = max(self.longest, later.longest)
+        self.last_tokens |= later.last_tokens
+        self.columns |= later.columns
+        self.digest = (self.digest * pow(BASE, later.kept, MODULUS) + later.digest) % MODULUS
+
+    def to_json(self) -> str:
+        return json.dumps(vars(self), default=sorted)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Summary":
+        fields = json.loads(text)
+        return cls(**fields | {"last_tokens": set(fields["last_tokens"])})
+
+
+def _digest(row: Row) -> int:
+    # Rows, not tokens: some chat templates hold today's date.
+    content = (row.prompt, row.reply, row.worse_replies, row.is_good, row.tools, row.columns)
+    try:
+        text = json.dumps(content, default=str)
+    except (TypeError, ValueError):  # from Python, a column with tuples for keys, or a cycle
+        text = ascii(content)
+    return int(hashlib.sha256(text.encode()).hexdigest(), 16)

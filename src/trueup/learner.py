@@ -1,0 +1,122 @@
+"""Loads a job's models onto its backend, and builds its method around them."""
+
+import platform
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from trueup.errors import warn
+from trueup.job import Job
+from trueup.methods.base import Method
+from trueup.methods.dpo import Dpo
+from trueup.methods.gpg import Gpg
+from trueup.methods.grpo import Grpo
+from trueup.methods.kto import Kto
+from trueup.methods.ppo import Ppo
+from trueup.methods.reward import Reward
+from trueup.methods.rollouts import Rollouts
+from trueup.methods.sft import Sft
+from trueup.model.load import Loader, empty_model, warn_if_cannot_stop
+from trueup.model.lora import adapter_settings
+from trueup.model.memory import settle_memory, spare_memory
+from trueup.model.policy import Policy, ScalarModel
+from trueup.model.save import save_policy, save_reward_model
+from trueup.model.twin import Twin
+from trueup.parallel.choose import make_backend
+from trueup.parallel.passes import Passes
+from trueup.parallel.sequence import Team
+from trueup.sampling import Stop, make_sampler
+from trueup.sampling.spread import spread_sampler
+
+OFFLINE: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "kto": Kto}
+LIBRARIES = ("trueup", "torch", "transformers", "peft")
+MOST_MEMORY_FOR_A_COPY = 0.7  # of what is spare; the KV store needs the rest
+
+
+class Learner:
+    """Its `config` has every `auto` resolved."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, world = job, job.world
+        self.backend = make_backend(world, job.config, empty_model(job.source), job.training)
+        self.config, team = self.backend.config, Team.of(world, job.config.parallel.sequence)
+        policy, self.scalar = self._load(Loader(self.backend, team))
+        self.twin = Twin(policy, self.backend)
+        self.backend.start()
+
+        spare = spare_memory(self.backend)
+        copy_bytes = self.twin.gathered_bytes if self.backend.sharded and job.config.is_rl else 0
+        self.copy_fits = copy_bytes <= spare * MOST_MEMORY_FOR_A_COPY
+        trained = list(dict.fromkeys([policy, self.scalar.body if self.scalar else policy]))
+        spare -= copy_bytes * self.copy_fits
+        self.config = self.config.replace(
+            settle_memory(self.config, trained, job.longest_sequence, spare)
+        )
+        for model in trained if job.training and self.config.train.activation_checkpointing else ():
+            model.checkpoint_activations()
+
+        width = policy.model.config.get_text_config().hidden_size
+        passes = Passes(self.backend, team, int(self.config.train.tokens_per_pack), width)
+        for reward_model in job.scorer.models:
+            reward_model.passes = passes
+        self.method = self._method(policy, passes)
+
+    def save(self, folder: Path) -> None:
+        job = self.job
+        if self.scalar and self.config.method == "reward":
+            save_reward_model(self.twin, self.scalar.head, job.source, job.reward_tokenizer, folder)
+        else:
+            save_policy(self.twin, job.source, job.template.stop_ids, folder)
+
+    def environment(self) -> dict[str, Any]:
+        backend = self.backend
+        libraries = (*LIBRARIES, "deepspeed") if backend.name == "deepspeed" else LIBRARIES
+        return {
+            "world_size": backend.world.size,
+            "backend": backend.name,
+            "device": str(backend.world.device),
+            "dtype": self.config.dtype,
+            "attention": "packed" if self.method.policy.packed else "stock",
+            "trained_parameters": sum(backend.shape(p).numel() for p in backend.trainable.values()),
+            "versions": {"python": platform.python_version()} | {n: version(n) for n in libraries},
+        }
+
+    def _load(self, loader: Loader) -> tuple[Policy, ScalarModel | None]:
+        """The policy; and the reward model in training, or the critic."""
+        job, config = self.job, self.config
+        if config.method == "reward":
+            model = loader.scalar("policy", job.source, config.lora, job.training)
+            return model.body, model
+        policy = loader.policy("policy", job.source, config.lora, job.training)
+        end_of_turn = job.template.end_of_turn
+        if job.training and job.template.is_chat and end_of_turn is not None:
+            warn_if_cannot_stop(policy, end_of_turn, job.source.tokenizer.decode([end_of_turn]))
+        for index, reward_model in enumerate(job.scorer.models):
+            reward_model.load(f"reward{index}", loader)
+        if config.method != "ppo":
+            return policy, None
+        if not job.training or config.ppo.critic == "head":
+            return policy, loader.headed("critic", policy, None, job.training)
+        start = job.critics_start() or job.source
+        lora = config.lora and (adapter_settings(start) or config.lora)
+        return policy, loader.scalar("critic", start, lora, training=True)
+
+    def _method(self, policy: Policy, passes: Passes) -> Method:
+        job, config = self.job, self.config
+        if not config.is_rl:
+            if self.scalar:
+                return Reward(self.scalar, config, passes)
+            return OFFLINE[config.method](policy, config, passes)
+        if not self.copy_fits:
+            warn(
+                "A whole copy of the model does not fit beside its shards, so sampling gathers "
+                "each layer for each token, which is very slow. parallel.offload makes room."
+            )
+        stop = Stop(job.template.stop_ids, config.rollout.stop, job.source.tokenizer)
+        make = partial(make_sampler, stop=stop, config=config)
+        sampler = spread_sampler(self.twin, make, self.copy_fits)
+        rollouts = Rollouts(sampler, job.template, job.scorer, config)
+        if self.scalar:
+            return Ppo(policy, config, passes, rollouts, self.scalar)
+        return {"grpo": Grpo, "gpg": Gpg}[config.method](policy, config, passes, rollouts)

@@ -1,0 +1,61 @@
+"""The processes of a job, and how they tell each other things."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trueup import errors
+
+T = TypeVar("T")
+R = TypeVar("R")
+# A process may be saving or sampling for long. A dead one is noticed by the launcher, not by this.
+PATIENCE = timedelta(hours=4)
+
+
+@dataclass
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    talk: Any = None  # a gloo group, for what lives on the host
+    sharing_memory: int = 1  # the processes that use this device's memory
+
+    @classmethod
+    def joined(cls, device: torch.device) -> "World":
+        """Of the default process group."""
+        talk = dist.new_group(backend="gloo", timeout=PATIENCE)
+        world = cls(device, dist.get_rank(), dist.get_world_size(), talk)
+        if device.type == "cpu":
+            world.sharing_memory = world.gather(socket.gethostname()).count(socket.gethostname())
+        return world
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values = [value] * self.size
+        dist.all_gather_object(values, value, self.talk)
+        return values
+
+    def led(self, action: Callable[[], T]) -> T:
+        """The leader acts. The others wait, and get the result."""
+        box: list[Any] = [action() if self.leads else None]
+        if self.size > 1:
+            dist.broadcast_object_list(box, 0, self.talk)
+        result: T = box[0]
+        return result
+
+    def in_shares(self, items: list[T], work: Callable[[list[T], int], list[R]]) -> list[R]:
+        """Each process works on a run of the items, and is told where its run starts."""
+        start, end = (len(items) * rank // self.size for rank in (self.rank, self.rank + 1))
+        with errors.speaking(True):  # no other process sees what goes wrong in this share
+            own = work(items[start:end], start) if end > start else []
+        return [result for share in self.gather(own) for result in share]

@@ -1,0 +1,52 @@
+"""Sampling on many processes. Each takes a share of the prompts, and all get every completion."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+
+from trueup.model.policy import Policy
+from trueup.model.twin import Twin
+from trueup.parallel.backend import Backend
+from trueup.parallel.world import World
+from trueup.records import Completion
+from trueup.sampling.request import Request, Sampler
+
+
+def spread_sampler(twin: Twin, make: Callable[[Policy], Sampler], copy_fits: bool) -> Sampler:
+    backend = twin.backend
+    if not backend.sharded:
+        return _InShares(make(twin.live), backend.world, nullcontext)
+    if copy_fits:
+        with twin.gathered():
+            return _InShares(make(twin.policy), backend.world, twin.gathered)
+    return _InLockstep(twin.live, make, backend)
+
+
+@dataclass
+class _InShares:
+    sampler: Sampler
+    world: World
+    weights: Callable[[], AbstractContextManager[None]]
+
+    def sample(self, request: Request) -> list[list[Completion]]:
+        def share(prompts: list[list[int]], first: int) -> list[list[Completion]]:
+            return self.sampler.sample(replace(request, prompts=prompts, first_index=first))
+
+        with self.weights():
+            return self.world.in_shares(request.prompts, share)
+
+
+class _InLockstep:
+    """Every layer is gathered for every token, so all processes sample the same whole batch."""
+
+    def __init__(self, policy: Policy, make: Callable[[Policy], Sampler], backend: Backend) -> None:
+        self.backend = backend
+        with torch.no_grad():
+            self.sampler: Sampler = backend.run(lambda: make(policy))
+
+    @torch.no_grad()
+    def sample(self, request: Request) -> list[list[Completion]]:
+        sampled: list[list[Completion]] = self.backend.run(lambda: self.sampler.sample(request))
+        return sampled
