@@ -14,7 +14,7 @@ import trueup
 
 POLICY, JUDGE = "distilbert/distilgpt2", "openai-community/gpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-KL_TARGET, NEW_TOKENS, REQUIRED_GAIN = 4.0, 20, 0.25
+KL_TARGET, NEW_TOKENS, REQUIRED_GAIN = 3.0, 20, 0.25
 SUBJECTS = "movie film plot acting script ending director cast story show sequel music dialogue"
 FRAMES = [
     "The {} was",
@@ -65,10 +65,10 @@ def main():
             output=output,
             lora=True,
             data={"train": [{"prompt": opening} for opening in seen]},
-            train={"steps": 60, "batch_size": 24, "lr": 5e-4, "schedule": "linear"},
+            train={"steps": 60, "batch_size": 24, "lr": 3e-4, "schedule": "linear"},
             rollout={"max_new_tokens": NEW_TOKENS},
             rewards={"model": CLASSIFIER},
-            ppo={"kl": 0.3, "kl_target": KL_TARGET, "kl_horizon": 60},
+            ppo={"kl": 1.0, "kl_target": KL_TARGET, "kl_horizon": 120},
         )
         result = trueup.train(config)
         before, after = (measure(folder, held_out) for folder in (POLICY, result.model))
