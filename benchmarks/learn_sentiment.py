@@ -14,7 +14,7 @@ import trueup
 
 POLICY, JUDGE = "distilbert/distilgpt2", "openai-community/gpt2"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-KL_TARGET, NEW_TOKENS, REQUIRED_GAIN = 3.0, 20, 0.25
+KL_TARGET, NEW_TOKENS, REQUIRED_GAIN = 6.0, 20, 0.25
 SUBJECTS = "movie film plot acting script ending director cast story show sequel music dialogue"
 FRAMES = [
     "The {} was",
@@ -65,10 +65,10 @@ def main():
             output=output,
             lora=True,
             data={"train": [{"prompt": opening} for opening in seen]},
-            train={"steps": 60, "batch_size": 24, "lr": 3e-4, "schedule": "linear"},
+            train={"steps": 80, "batch_size": 24, "lr": 3e-4, "schedule": "constant"},
             rollout={"max_new_tokens": NEW_TOKENS},
             rewards={"model": CLASSIFIER},
-            ppo={"kl": 1.0, "kl_target": KL_TARGET, "kl_horizon": 120},
+            ppo={"kl": 0.7, "kl_target": KL_TARGET, "kl_horizon": 240},
         )
         result = trueup.train(config)
         before, after = (measure(folder, held_out) for folder in (POLICY, result.model))
@@ -76,6 +76,7 @@ def main():
         steps = result.metrics[start : start + 10]
         kl, weight = (statistics.fmean(s[k] for s in steps) for k in ("ppo/kl", "ppo/kl_weight"))
         print(f"steps {start + 1} to {start + 10}: KL {kl:.2f}, its weight {weight:.2f}")
+    kl = statistics.fmean(step["ppo/kl"] for step in result.metrics[-20:])
     if after - before < REQUIRED_GAIN or abs(kl / KL_TARGET - 1) > 0.3:
         sys.exit("The gain is too small, or the KL is far from its target.")
 

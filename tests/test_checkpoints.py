@@ -84,6 +84,14 @@ def test_a_branch_takes_its_own_rate_and_data_and_resumes_itself(
     ]
 
 
+def test_a_branch_keeps_the_adapted_kl_weight_unless_it_sets_another(train):
+    adaptive = {"kl": 0.5, "kl_target": 9, "kl_horizon": 1}
+    first = train("ppo", ppo=adaptive)
+    for ppo, weight in [(adaptive, 0.4), (adaptive | {"kl": 2}, 2), ({"kl": 0.5}, 0.5)]:
+        branch = train("ppo", ppo=ppo, train__steps=2, resume_from=first.output)
+        assert branch.metrics[0]["ppo/kl_weight"] == pytest.approx(weight)
+
+
 def test_a_branch_that_cannot_work_is_refused(train, family, tmp_path):
     first = train(train__steps=2)
     for changes, message in [

@@ -52,6 +52,12 @@ def test_what_the_file_states_is_taken_over():
         (STAGE2 | {"tensor_parallel": {"autotp_size": 2}}, {}, "does not run tensor_parallel"),
         (STAGE2 | {"train_micro_batch_size_per_gpu": 4}, {}, "set train.batch_size"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, {}, "is nvme"),
+        ({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 8}}, {}, "size is 8"),
+        (
+            {"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}},
+            {},
+            "2 or",
+        ),
         ("missing.json", {}, "cannot read missing.json"),
     ],
 )

@@ -6,12 +6,15 @@ import naive
 import pytest
 import tiny
 import torch
+from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trueup.device import CPU
 from trueup.job import Job
 from trueup.learner import Learner
+from trueup.model import short_attention
 from trueup.model.head import target_logprobs
+from trueup.model.segments import additive_mask
 from trueup.packing import lay_out, plan_packs, split_groups
 from trueup.records import Completion, Group, completions_of
 
@@ -137,3 +140,14 @@ def test_nothing_is_as_large_as_a_full_mask_or_all_logits(load_policy, model, mo
     with LargestTensor() as largest:
         policy.logprobs(pack).sum().backward()
     assert largest.elements == len(pack.targets) * 256  # one slice of the 264 logits
+
+
+def test_short_attention_agrees_with_the_fused_kernel():
+    torch.manual_seed(0)
+    inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in ((6, 5), (2, 9), (2, 9))]
+    mask = additive_mask(torch.ones(5, 9, dtype=torch.bool).tril(4), torch.float32)
+    found = short_attention.attend(*inputs, 0.3, mask)
+    expected = scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(output.sin().sum(), inputs) for output in (found, expected))
+    torch.testing.assert_close(*gradients)

@@ -31,7 +31,8 @@ class Loop:
     log: Callable[[Metrics, list[Group]], None]
 
     @signals.deferring_stops()
-    def run(self, steps_done: int) -> None:
+    def run(self, steps_done: int) -> int | None:
+        """Returns the signal, if one has stopped it early."""
         last, skipped, every = self.config.train.steps or 0, 0, self.config.checkpoint.every
         if steps_done == 0 and self.held_out:
             metrics = {"step": 0} | evaluate(self.method, self.held_out)
@@ -48,12 +49,12 @@ class Loop:
                 _report_not_finite(step, give_up=skipped >= limit)
             stops = [n for theirs in self.backend.world.gather(signals.requested) for n in theirs]
             is_due = _is_due(step, every) or (every and step == last)
-            if not skipped and (self.checkpoints.is_best(metrics) or is_due or stops):
+            if (not skipped and (self.checkpoints.is_best(metrics) or is_due)) or stops:
                 self.checkpoints.save(step)
             if stops and step < last:
                 note(f"Stopped after step {step}. The same command resumes.")
-                self.backend.world.gather(None)  # so that it is said before any process exits
-                signals.stop(stops[0])
+                return stops[0]
+        return None
 
     def _step(self, step: int) -> tuple[Metrics, list[Group]]:
         lr = learning_rate(self.config, step)

@@ -97,12 +97,17 @@ class Optimizer:
         return {name: getattr(self, name) for name in ("steps", "loss_scale", "steps_at_scale")}
 
     def tensors(self) -> dict[str, Tensor]:
-        """On the host, each named `kind:parameter`."""
-        return {name: tensor.cpu() for name, tensor in self._live_tensors().items()}
+        """Each named `kind:parameter`."""
+        live = {}
+        for name, weight in self.weights.items():
+            state = self.adam_state(weight)
+            live[f"weight:{name}"] = weight.detach()
+            live |= {f"{kind}:{name}": state[kind] for kind in self.moments}
+        return live
 
     def restore(self, numbers: dict[str, float], tensors: dict[str, Tensor]) -> None:
         self.restore_numbers(numbers)
-        for name, live in self._live_tensors().items():
+        for name, live in self.tensors().items():
             live.copy_(tensors[name])
 
     def restore_numbers(self, numbers: dict[str, float]) -> None:
@@ -117,11 +122,3 @@ class Optimizer:
             place = weight.device if self.inner.defaults["fused"] else "cpu"
             state["step"] = torch.tensor(float(self.steps), device=place)
         return state
-
-    def _live_tensors(self) -> dict[str, Tensor]:
-        live = {}
-        for name, weight in self.weights.items():
-            state = self.adam_state(weight)
-            live[f"weight:{name}"] = weight.detach()
-            live |= {f"{kind}:{name}": state[kind] for kind in self.moments}
-        return live

@@ -10,6 +10,10 @@ STOPS = (signal.SIGINT, signal.SIGTERM)
 requested: list[int] = []  # the stops that are waiting
 
 
+class Stopped(BaseException):
+    """Raised by all processes together, once the step is saved. Its argument is the signal."""
+
+
 @contextmanager
 def handling_stops(handler: Callable[[int], None]) -> Iterator[None]:
     numbers = STOPS if threading.current_thread() is threading.main_thread() else ()

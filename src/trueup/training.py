@@ -15,6 +15,7 @@ from trueup.records import Group, Metrics
 from trueup.run.checkpoints import Checkpoints, find_branch, newest_whole, written_together
 from trueup.run.folder import RunFolder
 from trueup.run.sinks import Sinks
+from trueup.signals import Stopped
 
 SHARED_FOLDER_SECONDS = 20  # a network file system shows a new file late
 
@@ -65,7 +66,11 @@ def _train(folder: RunFolder, job: Job, identity: dict[str, str], held: ExitStac
         folder.rewind_logs(steps_done)
         sinks = Sinks(folder, config, job.source.tokenizer, identity["run_id"], steps_done)
         log = held.enter_context(sinks).log
-    Loop(config, method, backend, job.batches, job.held_out, checkpoints, log).run(steps_done)
+    loop = Loop(config, method, backend, job.batches, job.held_out, checkpoints, log)
+    if signal := loop.run(steps_done):
+        held.close()
+        world.gather(None)  # the first process to exit ends the others, so the trackers go first
+        raise Stopped(signal)
 
     parts = map(backend.part, backend.trainable.values())
     if not all(world.gather(all(part.isfinite().all() for part in parts))):

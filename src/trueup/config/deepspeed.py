@@ -100,6 +100,7 @@ def _check(file: dict[str, Any]) -> None:
         "zero_optimization.stage": (1, 2, 3),
         "zero_optimization.offload_param.device": (None, "none", "cpu"),
         "zero_optimization.offload_optimizer.device": (None, "none", "cpu"),
+        "zero_optimization.zero_hpz_partition_size": (None, 0, 1),
         "optimizer.type": (None, "Adam", "AdamW", "adam", "adamw"),
         "optimizer.params.eps": (None, ADAM_EPSILON),
         "scheduler.type": (None, *SCHEDULES),
@@ -109,6 +110,8 @@ def _check(file: dict[str, Any]) -> None:
         if (value := _find(file, name)) not in choices:
             named = ", ".join(str(choice) for choice in choices if choice is not None)
             raise UserError(f"parallel.deepspeed: {name} is {value}, but trueup runs only {named}.")
+    if _find(file, "zero_optimization.stage") == 1 and _find(file, "data_types.grad_accum_dtype"):
+        raise UserError("parallel.deepspeed: with data_types.grad_accum_dtype, use stage 2 or 3.")
     for name in OTHER_LAYOUTS:
         if file.get(name) and _find(file, f"{name}.enabled") is not False:
             raise UserError(f"parallel.deepspeed: trueup does not run {name}. Remove it.")

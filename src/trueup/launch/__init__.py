@@ -13,12 +13,20 @@ from trueup.errors import UserError
 from trueup.launch.joining import Task, run_alone, run_under_torchrun
 from trueup.launch.local import run_local
 from trueup.parallel.world import World
+from trueup.signals import Stopped, stop
 
 T = TypeVar("T")
 
 
 def launch(task: Task[T], config: Config) -> T:
     """Returns the leader's result."""
+    try:
+        return _launch(task, config)
+    except Stopped as stopped:
+        stop(*stopped.args)
+
+
+def _launch(task: Task[T], config: Config) -> T:
     settings = config.parallel
     for needed in {"deepspeed", "ray"} & {settings.named_backend, settings.launcher}:
         if find_spec(needed) is None:

@@ -15,6 +15,7 @@ from trueup import errors
 from trueup.config import Config
 from trueup.device import pick_device
 from trueup.parallel.world import PATIENCE, World
+from trueup.signals import Stopped
 
 T = TypeVar("T")
 Task = Callable[[Config, World], T]
@@ -51,14 +52,21 @@ def run_under_torchrun(task: Task[T], config: Config) -> T:
     board = _Board(world, ring.get_group_store())
     watcher = threading.Thread(target=_watch, args=(world, ring, board), daemon=True)
     watcher.start()
+
+    def part_in_peace() -> None:
+        dist.send(torch.zeros(1), (world.rank + 1) % world.size, ring)
+        watcher.join()
+
     try:
         result = run_task(task, config, world)
+    except Stopped:
+        part_in_peace()
+        raise
     except Exception as error:
         if board.is_first_with(error):
             raise
         board.leave()
-    dist.send(torch.zeros(1), (world.rank + 1) % world.size, ring)
-    watcher.join()
+    part_in_peace()
     return result
 
 
@@ -77,6 +85,7 @@ class _Board:
     def __init__(self, world: World, store: Any) -> None:
         self.world, self.store, self.ours = world, store, False
         self.node = f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
+        self.leads_its_node = os.environ["LOCAL_RANK"] == "0"
 
     def is_first_with(self, error: Exception) -> bool:
         text = str(error) if isinstance(error, errors.UserError) else repr(error)
@@ -91,7 +100,7 @@ class _Board:
         with suppress(RuntimeError):
             if self.store.check(["failure"]):
                 node, rank, text = self.store.get("failure").decode().split("\n", 2)
-        if node != self.node and os.environ["LOCAL_RANK"] == "0":
+        if node != self.node and self.leads_its_node:
             with errors.speaking(True):
                 errors.note(f"error{rank and f' in process {rank}'}: {text}")
         os._exit(1)

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import signal
 import tempfile
 import threading
 import time
@@ -76,6 +77,7 @@ def _devices(asked: int | None) -> tuple[str, int]:
 
 def _attempt(job: bytes, kind: str, count: int) -> Any:
     mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()
+    stops: list[int] = []
     with tempfile.TemporaryDirectory(prefix="trueup-") as storage:
         trainer = TorchTrainer(
             partial(_work, ray.put(job), mailbox),
@@ -90,12 +92,21 @@ def _attempt(job: bytes, kind: str, count: int) -> Any:
             with suppress(TrainingFailedError):
                 trainer.fit()
 
+        def pass_on(number: int) -> None:
+            if number == signal.SIGINT and number in stops:
+                signals.stop(number)
+            stops.append(number)
+            mailbox.put.remote("stop", number)
+
         # In the main thread, Ray would take Ctrl-C for itself and abort without saving.
         fitting = threading.Thread(target=fit, daemon=True)
-        with signals.handling_stops(lambda number: mailbox.put.remote("stop", number)):
+        with signals.handling_stops(pass_on):
             fitting.start()
             fitting.join()
-    return ray.get(mailbox.get.remote("outcome"))
+    outcome = ray.get(mailbox.get.remote("outcome"))
+    if stops and not outcome:
+        signals.stop(stops[0])
+    return outcome
 
 
 def _work(job: Any, mailbox: Any) -> None:
@@ -107,7 +118,7 @@ def _work(job: Any, mailbox: Any) -> None:
         unpack_files(files, Path(scratch))
         try:
             result = run_task(task, config, join())
-        except (UserError, KeyboardInterrupt, SystemExit) as error:
+        except (UserError, signals.Stopped) as error:
             ray.get(mailbox.put.remote("outcome", pickle.dumps((None, error))))
             raise RuntimeError("trueup has stopped the job.") from None
     ray.get(mailbox.put.remote("outcome", pickle.dumps((result, None))))

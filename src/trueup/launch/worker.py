@@ -14,6 +14,7 @@ import torch.distributed as dist
 from trueup.atomic import written_whole
 from trueup.errors import UserError
 from trueup.launch.joining import join, run_task
+from trueup.signals import Stopped
 
 
 def main(folder: Path) -> int:
@@ -25,6 +26,8 @@ def main(folder: Path) -> int:
         result = run_task(task, config, world)
         world.led(lambda: (folder / "result").write_bytes(pickle.dumps(result)))
         dist.destroy_process_group()
+    except Stopped as stopped:
+        return 128 + int(stopped.args[0])
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except UserError as error:

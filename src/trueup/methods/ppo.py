@@ -29,12 +29,14 @@ class Ppo(Online):
         critic: ScalarModel,
     ) -> None:
         super().__init__(policy, config, passes, rollouts)
-        self.settings, self.critic, self.reference = (
-            config.ppo,
-            critic,
-            passes.snapshot(policy.model),
-        )
-        self.state["kl_weight"] = self.settings.kl
+        self.settings, self.critic = config.ppo, critic
+        self.reference = passes.snapshot(policy.model)
+
+    @property
+    def kl_weight(self) -> float:
+        """A branch keeps the adapted weight only if it adapts too, and from the same `ppo.kl`."""
+        goes_on = self.settings.kl_target and self.state.get("first_kl_weight") == self.settings.kl
+        return self.state["kl_weight"] if goes_on else self.settings.kl
 
     def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
         metrics: Metrics = {}
@@ -84,7 +86,7 @@ class Ppo(Online):
         (scores,) = whiten([scores]) if settings.whiten_rewards else [scores]
         raw = []
         for completion, score in zip(completions, scores, strict=True):
-            rewards = [-self.state["kl_weight"] * kl for kl in _token_kls(completion)]
+            rewards = [-self.kl_weight * kl for kl in _token_kls(completion)]
             rewards[-1] += score
             raw.append(gae(rewards, completion.values, settings.gamma, settings.gae_lambda))
             completion.returns = [a + v for a, v in zip(raw[-1], completion.values, strict=True)]
@@ -99,11 +101,12 @@ class Ppo(Online):
 
     def _adapt_kl_weight(self, completions: list[Completion]) -> Metrics:
         kls = [kl for completion in completions for kl in _token_kls(completion)]
-        kl, weight = sum(kls) / len(completions), self.state["kl_weight"]
+        kl, weight = sum(kls) / len(completions), self.kl_weight
         if target := self.settings.kl_target:
             error = max(-MAX_KL_ERROR, min(MAX_KL_ERROR, kl / target - 1))
             pace = min(1.0, len(completions) / self.settings.kl_horizon)
             self.state["kl_weight"] = weight * (1 + error * pace)
+            self.state["first_kl_weight"] = self.settings.kl
         return {"policy/ref_kl": statistics.fmean(kls), "ppo/kl": kl, "ppo/kl_weight": weight}
 
 

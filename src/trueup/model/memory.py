@@ -17,10 +17,8 @@ CPU_KV_GB = 2.0
 def spare_memory(backend: Backend) -> int:
     """Bytes, on the process that has the fewest."""
     world = backend.world
-    held = sum(backend.part(parameter).numel() for parameter in backend.trainable.values())
-    # Gradients, Adam's two moments and a reference are still to come, in float32.
-    to_come = 0 if backend.config.parallel.offload else 4 * 4 * held
-    return max(0, min(world.gather(free_memory(world.device) // world.sharing_memory - to_come)))
+    free = free_memory(world.device) // world.sharing_memory
+    return max(0, min(world.gather(free - backend.bytes_to_come())))
 
 
 def settle_memory(

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from trueup.model import short_attention
 from trueup.packing import Pack
 
 SMALL_BLOCK = 128  # neighbouring segments share one call while they have no more tokens than this
@@ -45,7 +46,10 @@ class SegmentLayout:
         for block in self.blocks:
             seen = sorted({*block, *(i for own in block for i in self.segments[own].context)})
             q, k, v = _join(queries, block), _join(keys, seen), _join(values, seen)
-            if len(block) == 1 and window and k.shape[2] > window:
+            if short_attention.suits(k):
+                mask = self._block_mask(block, seen, window, torch.float32)
+                output = short_attention.attend(q, k, v, scale, mask)
+            elif len(block) == 1 and window and k.shape[2] > window:
                 output = self._windowed(q, k, v, window, scale)
             elif len(block) == 1 and (len(seen) == 1 or q.shape[2] > QUERY_CHUNK):
                 output = _causal(q, k, v, scale)

@@ -43,6 +43,10 @@ class Backend:
         """`work` may use any of the weights. It returns the loss, if it has one."""
         return self.models(work)
 
+    def bytes_to_come(self) -> int:
+        """On the device: gradients, Adam's two moments and a reference, in float32."""
+        return 4 * self._trained_bytes_on_device()
+
     def shape(self, parameter: Tensor) -> torch.Size:
         return parameter.shape
 
@@ -62,6 +66,10 @@ class Backend:
         """Exchanges what the parameters hold for `parts`. A second call undoes it."""
         for index, parameter in enumerate(parameters):
             parameter.data, parts[index] = parts[index], parameter.data
+
+    def _trained_bytes_on_device(self) -> int:
+        parts = map(self.part, self.trainable.values())
+        return sum(part.nbytes for part in parts if part.device == self.world.device)
 
     def _summed_gradients(self) -> tuple[list[Tensor], Tensor]:
         """One sum an update, where torch's DDP would need every process to have had a pack."""

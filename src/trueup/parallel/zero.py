@@ -1,6 +1,7 @@
 """DeepSpeed's ZeRO, stages 1 to 3: one engine over all of a job's models."""
 
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,8 @@ def make_zero(world: World, config: Config, hidden_size: int) -> Backend:
     settings = engine_settings(config, hidden_size, world.device.type)
     if config.dtype == "float16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UserError("dtype: DeepSpeed has no float16 on this device. Use bfloat16 or float32.")
+    if world.device.index is not None:  # DeepSpeed takes this for the device, even if one is shown
+        os.environ["LOCAL_RANK"] = str(world.device.index)
     try:
         deepspeed.init_distributed(verbose=False)  # it takes over the group that exists
         deepspeed.DeepSpeedConfig(settings)
@@ -50,6 +53,14 @@ class Zero(Backend):
 
     def run(self, work: Callable[[], Any]) -> Any:
         return self.engine(work)
+
+    def bytes_to_come(self) -> int:
+        """Gradients and a reference, like the weights; and this process's share of the moments."""
+        count = sum(self.shape(parameter).numel() for parameter in self.trainable.values())
+        offload = self.settings["zero_optimization"].get("offload_optimizer", {})
+        is_elsewhere = offload.get("device") == "cpu" != self.world.device.type
+        moments = 0 if is_elsewhere else 2 * 4 * count // self.world.size
+        return 2 * self._trained_bytes_on_device() + moments
 
     def master(self, parameter: Tensor) -> Tensor:
         return self.read(parameter, "weight") if parameter.requires_grad else self.whole(parameter)

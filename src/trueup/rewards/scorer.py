@@ -79,10 +79,13 @@ class Scorer:
 
     def _shared_scores(self, label: str, by_group: list[list[Item]]) -> list[float | None]:
         """A process scores whole groups, since a reward may compare a prompt's completions."""
-        function = self.functions[label]
-        if isinstance(function, RewardModel) and function.reads_packs:  # it deals out its packs
+        if self._deals_its_own_packs(label):
             return self._scores(label, list(chain(*by_group)))
         return self.world.in_shares(by_group, lambda own, _: self._scores(label, list(chain(*own))))
+
+    def _deals_its_own_packs(self, label: str) -> bool:
+        function = self.functions[label]
+        return isinstance(function, RewardModel) and function.reads_packs
 
     def _scores(self, label: str, items: list[Item]) -> list[float | None]:
         try:
@@ -135,7 +138,8 @@ class Scorer:
     def _blame(self, label: str, items: list[Item], error: Exception) -> str:
         """Finds the row at fault by trying one completion at a time."""
         where = f"the batch that starts with {items[0][0].origin}"
-        for item in items:
+        needs_the_others = self.world.size > 1 and self._deals_its_own_packs(label)
+        for item in () if needs_the_others else items:
             try:
                 self._call(label, [item])
             except Exception as alone:

@@ -3,7 +3,7 @@
 import torch
 
 from trueup.config import Config
-from trueup.errors import note
+from trueup.errors import UserError, note
 from trueup.model.policy import Policy
 from trueup.model.probe import TOLERANCE
 from trueup.packing import lay_out
@@ -21,10 +21,10 @@ def make_sampler(policy: Policy, stop: Stop, config: Config) -> Sampler:
         if gap <= TOLERANCE[policy.dtype]:
             kv_bytes = int(float(config.rollout.kv_memory_gb) * 2**30)
             return BatchedSampler(policy, stop, kv_bytes, int(config.train.tokens_per_pack))
-        note(
-            f"{config.model} runs one sequence at a time, which is slower, because the batched "
-            f"sampler's log-probs differ from the trainer's by {gap:.2g}."
-        )
+        reason = f"the batched sampler's log-probs differ from the trainer's by {gap:.2g}"
+        if config.parallel.sequence > 1:
+            raise UserError(f"parallel.sequence cannot split {config.model}, because {reason}.")
+        note(f"{config.model} runs one sequence at a time, which is slower, because {reason}.")
         policy.step_down()
     return StockSampler(policy, stop)
 

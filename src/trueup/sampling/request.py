@@ -1,5 +1,6 @@
 """What a sampler is asked for, and how a completion grows by one token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -19,6 +20,7 @@ class Request:
     top_p: float = 1.0
     key: tuple[int, ...] = ()  # with the prompt's and the sample's index, it fixes every draw
     first_index: int = 0  # where these prompts are one process's share
+    agree: Callable[[Tensor], object] | None = None  # in lockstep: overwrites the drawn tokens
 
 
 class Sampler(Protocol):
@@ -63,6 +65,8 @@ def extend(drafts: list[Draft], logits: Tensor, request: Request, stop: Stop) ->
     else:
         uniform = [[draft.random.random(dtype=np.float32)] for draft in drafts]
         tokens = _draw(probs, torch.tensor(uniform, device=logits.device), request.top_p)
+    if request.agree:
+        request.agree(tokens)
     chosen = logprobs.gather(1, tokens)[:, 0]
     entropies = -probs.mul_(logprobs).nansum(1)  # 0 x -inf is 0 here
 

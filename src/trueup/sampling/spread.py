@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+import torch.distributed as dist
 
 from trueup.model.policy import Policy
 from trueup.model.twin import Twin
@@ -48,5 +50,7 @@ class _InLockstep:
 
     @torch.no_grad()
     def sample(self, request: Request) -> list[list[Completion]]:
+        # Devices may round differently, and one that drew other tokens would fall out of step.
+        request = replace(request, agree=partial(dist.broadcast, src=0))
         sampled: list[list[Completion]] = self.backend.run(lambda: self.sampler.sample(request))
-        return sampled
+        return self.backend.world.led(lambda: sampled)
