@@ -1,7 +1,10 @@
 # Each target makes the virtual environment that it needs, at the versions in constraints.txt.
 PYTHON ?= python3
 
-.PHONY: demo test bench
+# A file's tests share their runs, so each file goes to one worker.
+PYTEST = OMP_NUM_THREADS=1 .venv/bin/pytest -q --numprocesses 2 --dist loadfile
+
+.PHONY: demo test test-slow bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/trueup demo $(ARGS)
@@ -11,7 +14,10 @@ test: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	.venv/bin/pytest -q
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/ready
+	$(PYTEST) -m slow
 
 bench: .venv/ready .venv-trl/ready
 	.venv/bin/python benchmarks/speed.py $(DATA) --trl-python .venv-trl/bin/python $(ARGS)

@@ -46,6 +46,8 @@ def measured(config, world):
 def run(**settings):
     with tempfile.TemporaryDirectory() as output, get_context("spawn").Pool(1) as fresh:
         config = trueup.Config(method="sft", output=output, **settings)
+        if config.parallel.processes:  # these are fresh already
+            return launch(measured, config)
         return fresh.apply(partial(launch, measured), [config])
 
 

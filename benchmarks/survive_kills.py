@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 from random_model import save_random_model
 
-STEPS, EVERY = 60, 2
+STEPS, EVERY = 150, 2
 RL = {
     "rollout": {"max_new_tokens": 6, "samples": 2},
     "rewards": [{"name": "regex", "args": {"pattern": "^[^e]*e[^e]*e[^e]*e[^e]*e"}}],
@@ -34,18 +34,24 @@ def saved_step(output):
     return max((int(path.name[5:]) for path in output.glob("checkpoints/step-*")), default=0)
 
 
+def logged_step(process):
+    return next(int(m[1]) for line in process.stdout if (m := re.match(r"step (\d+)", line)))
+
+
 def kill_once(config, output, draw):
-    """After the first step it logs. Returns whether a save was under way."""
-    expected, process = saved_step(output) + 1, start(config, output)
-    if int(re.match(r"step (\d+)", process.stdout.readline())[1]) != expected:
-        sys.exit(f"The run did not go on from step {expected}.")
-    began, everyone = time.monotonic(), [process, *process.children(recursive=True)]
+    """A few steps after it has resumed. Returns whether a save was under way."""
+    first, process = saved_step(output) + 1, start(config, output)
+    if logged_step(process) != first:
+        sys.exit(f"The run did not go on from step {first}.")
+    everyone = [process, *process.children(recursive=True)]
+    for _ in range(draw.randint(2, 4)):
+        began, step = time.monotonic(), logged_step(process)
     if draw.random() < 0.4:
-        while not any(output.glob("checkpoints/.step-*.partial/state/*")):
+        saving = f"checkpoints/.step-{step + EVERY - step % EVERY}.partial/state/*"
+        while not any(output.glob(saving)):
             time.sleep(0.001)
     else:
-        process.stdout.readline()
-        time.sleep(draw.uniform(0, 2) * (time.monotonic() - began))
+        time.sleep(draw.uniform(0, 1) * min(0.2, time.monotonic() - began))
     for member in everyone:
         member.kill()
     psutil.wait_procs(everyone, timeout=2)
@@ -86,7 +92,7 @@ def main():
             reached = saved_step(broken)
             for output in (whole, broken):
                 start(config, output).communicate()
-            same = outcome(broken) == outcome(whole) and (whole / "model").exists()
+            same = outcome(broken) == outcome(whole) and (whole / "model").exists() and reached
             print(
                 f"{method}: {options.kills} kills up to step {reached}, {in_saves} inside a save; "
                 f"weights, metrics and rollouts {'are the same' if same else 'DIFFER'}",

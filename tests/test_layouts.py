@@ -18,10 +18,15 @@ TRAIN = SGD | {"train__lr": 0.02, "train__steps": 2, "train__tokens_per_pack": 1
 ADAMW = {"train__optimizer": "adamw", "train__lr": 1e-3, "train__weight_decay": 0.5}
 
 # Each case is a job, a layout, the processes, and how many of them share a sequence.
-CASES = [
+ALWAYS = [
     *product(METHODS, BACKENDS, [2], [1]),
-    *product(METHODS, ["fsdp"], [3], [1]),
     *product(METHODS, ["ddp"], [2], [2]),
+    *product(["lora chain", "one row"], ["ddp", "fsdp", "zero3"], [2], [1]),
+    *product(["mixtral"], ["fsdp", "zero3-file"], [2], [1]),
+    *product(["sft", "ppo"], ["fsdp"], [4], [4]),
+]
+MORE = [
+    *product(METHODS, ["fsdp"], [3], [1]),
     *product(METHODS, ["fsdp"], [4], [4]),
     *product(
         ["lora chain", "stacked", "merged", "one row", "unpacked", "clipped"], BACKENDS, [2], [1]
@@ -30,6 +35,7 @@ CASES = [
     *product(["recomputed", "lora reward", "minibatches"], ["fsdp", "zero3"], [2], [1, 2]),
     *product(["nine heads", "window"], ["ddp", "zero3"], [4], [2, 4]),
 ]
+CASES = ALWAYS + [pytest.param(*case, marks=pytest.mark.slow) for case in MORE if case not in ALWAYS]
 
 
 @pytest.fixture(scope="module")

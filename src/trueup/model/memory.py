@@ -10,6 +10,7 @@ from trueup.parallel.backend import Backend
 # Larger packs are no faster: matrix products are at full rate, and a CPU's cache overflows.
 CPU_PACK, ACCELERATOR_PACK = 768, 8192
 MIN_PACK = 256
+LONG_ROW = 8192  # past this, only a tiny model could do without recomputing, and would gain little
 KEPT_WIDTHS = 28  # what a layer keeps for the backward pass, per token, in hidden sizes
 CPU_KV_GB = 2.0
 
@@ -35,6 +36,7 @@ def settle_memory(
     pack, recompute = config.train.tokens_per_pack, config.train.activation_checkpointing
     if recompute == "auto":
         recompute = max(longest_sequence, MIN_PACK if pack == "auto" else pack) > tokens_that_fit
+        recompute |= longest_sequence > LONG_ROW
     if pack == "auto":
         pack = CPU_PACK if on_cpu else ACCELERATOR_PACK
         pack *= 2 if config.is_rl else 1  # a group that is split computes its prompt again
