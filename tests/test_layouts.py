@@ -22,7 +22,7 @@ ALWAYS = [
     *product(METHODS, BACKENDS, [2], [1]),
     *product(METHODS, ["ddp"], [2], [2]),
     *product(["lora chain", "one row"], ["ddp", "fsdp", "zero3"], [2], [1]),
-    *product(["mixtral"], ["fsdp", "zero3-file"], [2], [1]),
+    *product(["mixtral", "deep"], ["fsdp", "zero3-file"], [2], [1]),
     *product(["sft", "ppo"], ["fsdp"], [4], [4]),
 ]
 MORE = [
@@ -42,6 +42,7 @@ CASES = ALWAYS + [pytest.param(*case, marks=pytest.mark.slow) for case in MORE i
 def job(configure, family, adapter, tmp_path_factory):
     reward = trueup.train(configure("reward", model=adapter, **SGD | {"train__steps": 2}))
     heads = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3}
+    deep = {"num_hidden_layers": 13, "tie_word_embeddings": True}
     jobs = (
         {method: (method, {}) for method in METHODS}
         | {
@@ -66,6 +67,7 @@ def job(configure, family, adapter, tmp_path_factory):
                 "sft",
                 {"model": tiny.make_model(tmp_path_factory.mktemp("nine"), **heads)},
             ),
+            "deep": ("sft", {"model": tiny.make_model(tmp_path_factory.mktemp("deep"), **deep)}),
             "window": ("sft", {"model": family("mistral")}),
         }
     )

@@ -77,7 +77,7 @@ class Loader:
     def _base(self, source: ModelSource, dtype: torch.dtype) -> Any:
         if not self.backend.sharded:
             return load_base(source, dtype, self.device)
-        if not (layers := list(layers_of(empty_model(source)))):
+        if not (layers := layers_of(empty_model(source))):
             raise UserError(f"parallel.backend: {source.name} has no layers to shard. Use ddp.")
         return load_base(source, dtype, device_map(layers, self.backend.world))
 

@@ -23,10 +23,15 @@ def layers_of(model: nn.Module) -> dict[str, Any]:
     return layers
 
 
-def device_map(layer_names: list[str], world: World) -> dict[str, str]:
+def device_map(layers: dict[str, nn.Module], world: World) -> dict[str, str]:
     """What it does not name goes to the CPU. Naming that too would bring in accelerate's hooks."""
-    others = (name for index, name in enumerate(layer_names) if index % world.size != world.rank)
-    return {f"{name}.": "meta" for name in others} or {"": "cpu"}
+    places = {}
+    for index, (name, layer) in enumerate(layers.items()):
+        if index % world.size != world.rank:
+            # The keys are read as patterns, so that "layers.1." would take in layers.12 as well.
+            parts = {key.partition(".")[0] for key in layer.state_dict()}
+            places |= {f"{name}.{part}": "meta" for part in parts}
+    return places or {"": "cpu"}
 
 
 def fetched_layers(model: nn.Module, world: World) -> Iterator[Any]:
