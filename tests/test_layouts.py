@@ -35,7 +35,9 @@ MORE = [
     *product(["recomputed", "lora reward", "minibatches"], ["fsdp", "zero3"], [2], [1, 2]),
     *product(["nine heads", "window"], ["ddp", "zero3"], [4], [2, 4]),
 ]
-CASES = ALWAYS + [pytest.param(*case, marks=pytest.mark.slow) for case in MORE if case not in ALWAYS]
+CASES = ALWAYS + [
+    pytest.param(*case, marks=pytest.mark.slow) for case in MORE if case not in ALWAYS
+]
 
 
 @pytest.fixture(scope="module")

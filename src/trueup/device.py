@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 def pick_device(local_rank: int | None = None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
-        _keep_freed_memory()
+        keep_freed_tensors(up_to_mb=32)  # the most that glibc takes
         return CPU
     if local_rank is not None:  # some launchers show each process only its own device
         torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())
@@ -55,10 +55,10 @@ def total_memory(device: torch.device) -> int:
     return int(torch.get_device_module(device).mem_get_info(device)[1])
 
 
-def _keep_freed_memory() -> None:
-    """Has glibc reuse freed tensors' memory: faulting fresh pages in costs more than most ops."""
+def keep_freed_tensors(up_to_mb: int) -> None:
+    """Has glibc reuse their memory: faulting fresh pages in costs more than most ops."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 * 2**20)  # the most that it takes
+        libc.mallopt(mmap_threshold, up_to_mb * 2**20)
         libc.mallopt(trim_threshold, 2**31 - 1)

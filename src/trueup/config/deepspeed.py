@@ -68,6 +68,7 @@ def engine_settings(config: Config, hidden_size: int, device: str) -> dict[str, 
         "reduce_bucket_size": hidden_size**2,
         "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
         "stage3_param_persistence_threshold": 10 * hidden_size,
+        "stage3_max_reuse_distance": 0,  # its own default keeps up to 1e9 gathered weights
     }
     zero: dict[str, Any] = sizes | _without_auto(file.get("zero_optimization", {}))
     for name in ("offload_optimizer", "offload_param")[: 2 if stage == 3 else 1]:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from trueup.config import Config
+from trueup.device import keep_freed_tensors
 from trueup.optimizer import Optimizer
 from trueup.parallel.world import World
 
@@ -86,6 +87,10 @@ class Backend:
 
 class Sharded(Backend):
     sharded = lockstep = shards_optimizer = True
+
+    def __init__(self, world: World, config: Config) -> None:
+        super().__init__(world, config)
+        keep_freed_tensors(up_to_mb=1)  # or the gathered layers leave holes as large as the model
 
     def swap(self, parameters: list[nn.Parameter], parts: list[Tensor]) -> None:
         # In place: the engine has views of these.

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from trueup.parallel.backend import Backend
 
-FILE_BYTES = 2**28  # a file is put together in memory before it is written
+FILE_BYTES = 2**27  # a file is put together in memory before it is written
 
 
 def save_state(backend: Backend, folder: Path) -> None:

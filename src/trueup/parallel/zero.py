@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,8 @@ from trueup.parallel.world import World
 
 def make_zero(world: World, config: Config, hidden_size: int) -> Backend:
     zero.logger.setLevel(logging.ERROR)
+    # DeepSpeed calls collectives by their older names, and torch says so at each call.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     kind = Zero3 if zero_stage(config) == 3 else Zero
     settings = engine_settings(config, hidden_size, world.device.type)
     if config.dtype == "float16" and not deepspeed.get_accelerator().is_fp16_supported():
@@ -101,6 +104,10 @@ class Zero3(Zero, Sharded):
                 deepspeed.zero.register_external_parameter(self.models, parameter)
         super().start()
 
+    def run(self, work: Callable[[], Any]) -> Any:
+        with torch.autograd.graph.saved_tensors_hooks(_saved_lazily, lambda get: get()):
+            return super().run(work)
+
     def shape(self, parameter: Any) -> torch.Size:
         return torch.Size(parameter.ds_shape)
 
@@ -143,6 +150,16 @@ class Zero3(Zero, Sharded):
             mem_efficient_linear=False,
             remote_device="cpu" if offload.get("device") == "cpu" else None,
         )
+
+
+def _saved_lazily(tensor: Tensor) -> Callable[[], Tensor]:
+    """A view of a gathered weight, kept for the backward pass, would keep that weight whole."""
+    weight = tensor if tensor._base is None else tensor._base
+    if not hasattr(weight, "ds_id"):
+        return tensor.detach().detach
+    shape, strides = tensor.shape, tensor.stride()
+    offset = tensor.storage_offset() - weight.storage_offset()
+    return lambda: weight.data.as_strided(shape, strides, weight.storage_offset() + offset)
 
 
 class ZeroOptimizer(Optimizer):
