@@ -139,3 +139,9 @@ def test_the_models_own_sampling_settings_do_not_split_sampler_from_trainer(trai
     assert result.metrics[0]["policy/ppo_kl"] == 0
     saved = json.loads((result.model / "generation_config.json").read_text())
     assert saved.items() >= (theirs | {"eos_token_id": [tiny.EOS, tiny.TURN_END]}).items()
+
+
+def test_the_sampler_follows_a_stack_of_adapters_as_it_trains(train, adapter):
+    result = train("grpo", model=adapter, lora={"rank": 2}, train__steps=3, train__lr=0.05)
+    assert min(line["grad_norm"] for line in result.metrics) > 0
+    assert max(line["sampler/logprob_gap"] for line in result.metrics) < 1e-4

@@ -1,10 +1,14 @@
 """A faster forward and backward for peft's plain linear LoRA layers."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as PeftLinear
 from torch import Tensor, nn
+
+MOST_FOLDED_BYTES = 4 * 2**30
 
 
 def fuse_layers(model: Any) -> None:
@@ -16,14 +20,44 @@ def fuse_layers(model: Any) -> None:
                 module.__class__ = FusedLinear
 
 
+@contextmanager
+def folded(model: Any) -> Iterator[None]:
+    """For decoding in float32 on a CPU: each layer is one product, with a copy of W + BA.
+
+    The copy is stored by columns, which halves the time of a product with few rows.
+    """
+    layers = [module for module in model.modules() if isinstance(module, FusedLinear)]
+    weights = [layer.base_layer.weight for layer in layers]
+    suits = all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
+    try:
+        if suits and sum(weight.nbytes for weight in weights) <= MOST_FOLDED_BYTES:
+            for layer, weight in zip(layers, weights, strict=True):
+                down, up, scale = layer.low_rank()
+                by_columns = weight.detach().T.clone(memory_format=torch.contiguous_format)
+                layer.folded = by_columns.addmm_(down.detach().T, up.detach().T, alpha=scale).T
+        yield
+    finally:
+        for layer in layers:
+            layer.folded = None
+
+
 class FusedLinear(PeftLinear):
-    def forward(self, x: Tensor) -> Tensor:
+    folded: Tensor | None = None
+
+    def low_rank(self) -> tuple[Tensor, Tensor, float]:
         names = [name for name in self.active_adapters if name in self.lora_A]
-        base, scale = self.base_layer, self.scaling[names[0]]
+        scale = self.scaling[names[0]]
         down, up = self.lora_A[names[0]].weight, self.lora_B[names[0]].weight
         for name in names[1:]:  # a stack is one wider adapter
             down = torch.cat([down, self.lora_A[name].weight])
             up = torch.cat([up, self.lora_B[name].weight * (self.scaling[name] / scale)], 1)
+        return down, up, scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        base = self.base_layer
+        if self.folded is not None:
+            return nn.functional.linear(x, self.folded, base.bias)
+        down, up, scale = self.low_rank()
         flat = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
         if torch.is_grad_enabled():
             out = _LoraProduct.apply(flat, base.weight, base.bias, down, up, scale)

@@ -1,13 +1,14 @@
 """Sampling on many processes. Each takes a share of the prompts, and all get every completion."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
+from trueup.model.fused_lora import folded
 from trueup.model.policy import Policy
 from trueup.model.twin import Twin
 from trueup.parallel.backend import Backend
@@ -19,7 +20,7 @@ from trueup.sampling.request import Request, Sampler
 def spread_sampler(twin: Twin, make: Callable[[Policy], Sampler], copy_fits: bool) -> Sampler:
     backend = twin.backend
     if not backend.sharded:
-        return _InShares(make(twin.live), backend.world, nullcontext)
+        return _InShares(make(twin.live), backend.world, partial(folded, twin.live.model))
     if copy_fits:
         with twin.gathered():
             return _InShares(make(twin.policy), backend.world, twin.gathered)
