@@ -25,7 +25,7 @@ def layers_of(model: nn.Module) -> dict[str, Any]:
 
 def device_map(layers: dict[str, nn.Module], world: World) -> dict[str, str]:
     """What it does not name goes to the CPU. Naming that too would bring in accelerate's hooks."""
-    places = {}
+    places: dict[str, str] = {}
     for index, (name, layer) in enumerate(layers.items()):
         if index % world.size != world.rank:
             # The keys are read as patterns, so that "layers.1." would take in layers.12 as well.
