@@ -33,7 +33,7 @@ LAYOUTS = {
     "fsdp": {"backend": "fsdp"},
     "fsdp-offload": {"offload": True},
     "zero1": {"deepspeed": 1},
-    "zero2": {"deepspeed": 2},
+    "zero2": {"deepspeed": {"zero_optimization": {"stage": 2, "round_robin_gradients": True}}},
     "zero2-offload": {"deepspeed": 2, "offload": True},
     "zero3": {"deepspeed": 3},
     "zero3-file": {"deepspeed": ZERO3_FILE},

@@ -19,13 +19,14 @@ ADAMW = {"train__optimizer": "adamw", "train__lr": 1e-3, "train__weight_decay": 
 
 # Each case is a job, a layout, the processes, and how many of them share a sequence.
 ALWAYS = [
-    *product(METHODS, BACKENDS, [2], [1]),
+    *product(METHODS, ["ddp", "fsdp", "zero3"], [2], [1]),
+    *product(["sft", "ppo"], ["zero1", "zero2"], [2], [1]),
     *product(METHODS, ["ddp"], [2], [2]),
     *product(["lora chain", "one row"], ["ddp", "fsdp", "zero3"], [2], [1]),
     *product(["mixtral", "deep"], ["fsdp", "zero3-file"], [2], [1]),
-    *product(["sft", "ppo"], ["fsdp"], [4], [4]),
 ]
 MORE = [
+    *product(METHODS, BACKENDS, [2], [1]),
     *product(METHODS, ["fsdp"], [3], [1]),
     *product(METHODS, ["fsdp"], [4], [4]),
     *product(

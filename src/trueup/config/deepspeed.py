@@ -76,6 +76,8 @@ def engine_settings(config: Config, hidden_size: int, device: str) -> dict[str, 
             zero.setdefault(name, {"pin_memory": True})["device"] = "cpu"
         if name in zero and device == "cpu":
             zero[name]["pin_memory"] = False
+    # It reorders the masters, and DeepSpeed then hands out the wrong ones for saving.
+    zero["round_robin_gradients"] = False
     return {key: value for key, value in _without_auto(file).items() if key not in OURS_TO_DO} | {
         "zero_optimization": zero | {"stage": stage, "memory_efficient_linear": False},
         "bf16": {"enabled": config.dtype == "bfloat16", "check_grad_overflow": True},
