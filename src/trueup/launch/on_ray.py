@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
+from ray.exceptions import AuthenticationError
 from ray.train import RunConfig, ScalingConfig, TrainingFailedError
 from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -47,7 +48,10 @@ def run_on_ray(task: Task[T], config: Config) -> T:
     ours = not ray.is_initialized()
     if ours:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        ray.init(include_dashboard=False, logging_level=logging.WARNING)
+        try:
+            ray.init(include_dashboard=False, logging_level=logging.WARNING)
+        except (AuthenticationError, ConnectionError) as error:
+            raise UserError(f"parallel.launcher: cannot join the Ray cluster. {error}") from None
     try:
         kind, count = _devices(config.parallel.processes)
         job = packed_up((task, config.with_processes(count), files, Path.cwd()))
