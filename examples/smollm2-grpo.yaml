@@ -1,4 +1,4 @@
-# Runs on a laptop, from the repository's root, in a few minutes.
+# Runs on a laptop, from the repository's root.
 # To start from the SFT example's result, add model=runs/smollm2-sft.
 method: grpo
 model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-# Runs on a laptop, from the repository's root, in about a minute.
+# Runs on a laptop, from the repository's root.
 method: sft
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: runs/smollm2-sft
