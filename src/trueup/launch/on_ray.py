@@ -50,8 +50,8 @@ def run_on_ray(task: Task[T], config: Config) -> T:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         try:
             ray.init(include_dashboard=False, logging_level=logging.WARNING)
-        except (AuthenticationError, ConnectionError) as error:
-            raise UserError(f"parallel.launcher: cannot join the Ray cluster. {error}") from None
+        except (AuthenticationError, ConnectionError) as refusal:
+            raise UserError(f"parallel.launcher: cannot join the Ray cluster. {refusal}") from None
     try:
         kind, count = _devices(config.parallel.processes)
         job = packed_up((task, config.with_processes(count), files, Path.cwd()))
