@@ -81,19 +81,31 @@ def command(monkeypatch, capsys, tmp_path):
 
 
 @pytest.fixture
-def interrupt(monkeypatch):
-    """Runs a job until Ctrl-C comes, just after it has logged a step."""
-
-    def run(config, after):
+def at_step(monkeypatch):
+    def schedule(step, action):
         log = Sinks.log
 
-        def log_then_stop(self, metrics, groups):
+        def log_and_act(self, metrics, groups):
             log(self, metrics, groups)
-            if metrics["step"] == after:
-                raise KeyboardInterrupt
+            if metrics["step"] == step:
+                monkeypatch.setattr(Sinks, "log", log)
+                action()
 
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Sinks, "log", log_then_stop)
+        monkeypatch.setattr(Sinks, "log", log_and_act)
+
+    return schedule
+
+
+@pytest.fixture
+def interrupt(at_step):
+    """Runs a job until Ctrl-C comes, just after it has logged a step."""
+
+    def stop():
+        raise KeyboardInterrupt
+
+    def run(config, after):
+        at_step(after, stop)
+        with pytest.raises(KeyboardInterrupt):
             trueup.train(config)
 
     return run

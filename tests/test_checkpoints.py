@@ -15,29 +15,12 @@ from steps import SGD
 
 import trueup
 from trueup import UserError
-from trueup.run.sinks import Sinks
 
 CONSTANT = {"train__batch_size": 2, "train__schedule": "constant", "train__lr": 1e-3}
 
 
 def saved(output):
     return sorted(path.name for path in Path(output, "checkpoints").iterdir())
-
-
-@pytest.fixture
-def at_step(monkeypatch):
-    def schedule(step, action):
-        log = Sinks.log
-
-        def log_and_act(self, metrics, groups):
-            log(self, metrics, groups)
-            if metrics["step"] == step:
-                monkeypatch.setattr(Sinks, "log", log)
-                action()
-
-        monkeypatch.setattr(Sinks, "log", log_and_act)
-
-    return schedule
 
 
 @pytest.mark.parametrize(

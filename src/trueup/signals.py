@@ -26,11 +26,12 @@ def handling_stops(handler: Callable[[int], None]) -> Iterator[None]:
 
 
 @contextmanager
-def deferring_stops() -> Iterator[None]:
+def deferring_stops(pass_on: Callable[[int], object] = lambda _: None) -> Iterator[None]:
     def defer(number: int) -> None:
         if number == signal.SIGINT and number in requested:
             stop(number)
         requested.append(number)
+        pass_on(number)
 
     try:
         with handling_stops(defer):

@@ -3,7 +3,6 @@
 import logging
 import os
 import pickle
-import signal
 import tempfile
 import threading
 import time
@@ -81,7 +80,6 @@ def _devices(asked: int | None) -> tuple[str, int]:
 
 def _attempt(job: bytes, kind: str, count: int) -> Any:
     mailbox: Any = ray.remote(num_cpus=0)(_Mailbox).remote()
-    stops: list[int] = []
     with tempfile.TemporaryDirectory(prefix="trueup-") as storage:
         trainer = TorchTrainer(
             partial(_work, ray.put(job), mailbox),
@@ -96,20 +94,14 @@ def _attempt(job: bytes, kind: str, count: int) -> Any:
             with suppress(TrainingFailedError):
                 trainer.fit()
 
-        def pass_on(number: int) -> None:
-            if number == signal.SIGINT and number in stops:
-                signals.stop(number)
-            stops.append(number)
-            mailbox.put.remote("stop", number)
-
         # In the main thread, Ray would take Ctrl-C for itself and abort without saving.
         fitting = threading.Thread(target=fit, daemon=True)
-        with signals.handling_stops(pass_on):
+        with signals.deferring_stops(partial(mailbox.put.remote, "stop")):
             fitting.start()
             fitting.join()
-    outcome = ray.get(mailbox.get.remote("outcome"))
-    if stops and not outcome:
-        signals.stop(stops[0])
+            outcome = ray.get(mailbox.get.remote("outcome"))
+            if signals.requested and not outcome:
+                signals.stop(signals.requested[0])
     return outcome
 
 
