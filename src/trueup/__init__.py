@@ -7,9 +7,9 @@ from trueup.config import Config
 from trueup.errors import UserError
 
 if TYPE_CHECKING:
-    from trueup.api import Result, evaluate, export, train
+    from trueup.api import Result, check, evaluate, export, train
 
-__all__ = ["Config", "Result", "UserError", "evaluate", "export", "train"]
+__all__ = ["Config", "Result", "UserError", "check", "evaluate", "export", "train"]
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from trueup.config import Config
-from trueup.config.sections import Source
+from trueup.config.data import Source
 from trueup.data.batches import Batches
 from trueup.data.dataset import Dataset
 from trueup.data.lengths import settle_max_length

@@ -37,6 +37,14 @@ def train(settings: Settings = None) -> None:
     trueup.train(config)
 
 
+@app.command()
+def check(settings: Settings = None) -> None:
+    """Rehearse a job and report on it. It trains nothing."""
+    from trueup.cli.check_run import run_check
+
+    run_check(settings or [])
+
+
 @app.command(name="eval")
 def evaluate(settings: Settings = None) -> None:
     """Score `model` on `data.eval`. The last line printed is the metrics, as JSON."""
@@ -54,6 +62,52 @@ def export(
 ) -> None:
     """Write a merged model that loads alone, and check it against the run's."""
     trueup.export(run, folder, dtype)
+
+
+@app.command()
+def convert(
+    source: Annotated[str, typer.Argument(help="A checkpoint that ships its own code.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A new folder.")],
+) -> None:
+    """Write a checkpoint of an older layout in a native one."""
+    from trueup import legacy
+
+    legacy.convert(source, folder)
+
+
+@app.command()
+def chat(
+    model: Annotated[str, typer.Argument(help="A run, a model or adapter folder, or a hub id.")],
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0.0,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Of each reply.")] = 512,
+) -> None:
+    """Talk to a model or run."""
+    from trueup.cli.chat_run import run_chat
+
+    run_chat(model, system, temperature, max_new_tokens)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders.")],
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="Where to write.")] = None,
+) -> None:
+    """Write one HTML page of the runs' curves and samples."""
+    from trueup.report import write_report
+
+    print(write_report(runs, output))
+
+
+@app.command(context_settings={"ignore_unknown_options": True})
+def compat(
+    arguments: Annotated[list[str], typer.Argument(metavar="ARGS...", help="Flags, or YAML.")],
+    show: Annotated[bool, typer.Option("--print", help="Show the config instead.")] = False,
+) -> None:
+    """Run a job written for LLaMA-Factory, LongWriter, GPG, open-r1 or MindSpeed-LLM."""
+    from trueup.compat import run_foreign
+
+    run_foreign(arguments, show)
 
 
 @app.command()

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from trueup.config.sections import Auto, Section, Share
+from trueup.config.fields import Auto, Section, Share
 
 ONE_UPDATE = "with one update a rollout, where the ratio is 1"
 GRPO_PRESETS: dict[str, dict[str, Any]] = {

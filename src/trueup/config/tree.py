@@ -7,6 +7,9 @@ from pydantic import Field, PositiveInt, ValidationError
 
 from trueup.config import methods as m
 from trueup.config import sections as s
+from trueup.config.check import Check
+from trueup.config.data import Data
+from trueup.config.fields import OneOrMany, Section, Switch, Text
 from trueup.config.messages import explain
 from trueup.errors import UserError
 
@@ -16,23 +19,26 @@ METHOD_SECTIONS = ("dpo", "kto", *RL_METHODS)
 DEFAULT_LR = {"sft": 2e-5, "reward": 1e-5}  # else 1e-6; and ten times that under LoRA
 
 
-class Config(s.Section):
+class Config(Section):
     """Every setting of a job. A mistake raises `UserError`."""
 
     method: Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "gpg"]
-    model: s.Text
-    revision: s.Text | None = None
-    output: s.Text | None = None
+    model: Text
+    revision: Text | None = None
+    output: Text | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantize: Literal["nf4", "fp4", "int8"] | None = None
+    chat_template: Text | None = None
+    special_tokens: Annotated[list[Text], OneOrMany] = []
     context_length: PositiveInt | None = None
     rope_scaling: s.RopeScaling | None = None
-    resume_from: s.Text | None = None
-    lora: Annotated[s.Lora | None, s.Switch] = None
-    data: s.Data = s.Data()
+    resume_from: Text | None = None
+    lora: Annotated[s.Lora | None, Switch] = None
+    data: Data = Data()
     train: s.Train = s.Train()
     rollout: s.Rollout = s.Rollout()
-    rewards: Annotated[list[s.Reward], s.OneOrMany] = []
+    rewards: Annotated[list[s.Reward], OneOrMany] = []
     dpo: m.Dpo = m.Dpo()
     kto: m.Kto = m.Kto()
     ppo: m.Ppo = m.Ppo()
@@ -42,6 +48,7 @@ class Config(s.Section):
     eval: s.Eval = s.Eval()
     checkpoint: s.Checkpoint = s.Checkpoint()
     log: s.Log = s.Log()
+    check: Check = Check()
 
     def __init__(self, /, **settings: Any) -> None:
         try:

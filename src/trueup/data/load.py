@@ -8,7 +8,7 @@ from itertools import islice
 from typing import BinaryIO
 
 from trueup.config import Config
-from trueup.config.sections import Source
+from trueup.config.data import Source
 from trueup.data.cache import cached
 from trueup.data.codec import Chunk, Codec
 from trueup.data.dataset import Dataset, Part

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from trueup.config.sections import Data
+from trueup.config.data import Data
 from trueup.errors import UserError, suggest
 from trueup.records import Content, Message, Row
 

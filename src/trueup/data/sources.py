@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
-from trueup.config.sections import Source
+from trueup.config.data import Source
 from trueup.data.digests import digest_of, digest_of_file
 from trueup.data.json_stream import split_json
 from trueup.errors import UserError, first_line, note, suggest

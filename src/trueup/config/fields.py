@@ -1,0 +1,47 @@
+"""What the sections of the settings are made of."""
+
+import os
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_text(value: Any) -> Any:
+    # YAML reads `name: 2024` as a number, and Python callers pass paths.
+    return str(value) if isinstance(value, os.PathLike) or type(value) in (int, float) else value
+
+
+def _switch(value: Any) -> Any:
+    return {True: {}, False: None}[value] if isinstance(value, bool) else value
+
+
+Auto = Literal["auto"]
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+OneOrMany = BeforeValidator(_as_list)
+Switch = BeforeValidator(_switch)  # `true` stands for a section with its defaults
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = str(cls.model_fields[str(info.field_name)].annotation)
+        return (
+            str(value) if isinstance(value, bool) and re.search(r"\b(int|float)\b", kind) else value
+        )
