@@ -1,0 +1,112 @@
+"""Reads a run folder, which may still be growing."""
+
+import json
+import math
+import os
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from trueup.errors import UserError, first_line
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass
+class Curve:
+    steps: np.ndarray
+    values: np.ndarray  # NaN where the metric was not finite
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def finite(self) -> "Curve":
+        kept = np.isfinite(self.values)
+        return Curve(self.steps[kept], self.values[kept])
+
+    def in_spans(self, most: int) -> tuple["Curve", np.ndarray, np.ndarray]:
+        """The means of at most `most` spans of steps, and each span's least and greatest value."""
+        starts = np.linspace(0, len(self), min(most, len(self)), endpoint=False).astype(int)
+        finite = np.isfinite(self.values)
+        counts = np.add.reduceat(finite, starts)
+        sums = np.add.reduceat(np.where(finite, self.values, 0), starts)
+        middles = self.steps[(starts + np.append(starts[1:], len(self))) // 2]
+        means = Curve(middles, sums / np.where(counts, counts, np.nan))
+        return means, np.fmin.reduceat(self.values, starts), np.fmax.reduceat(self.values, starts)
+
+
+@dataclass
+class Run:
+    folder: Path
+    settings: dict[str, Any]  # by dotted name
+    environment: dict[str, Any]
+    curves: dict[str, Curve]
+    damaged_lines: list[int]
+
+    @property
+    def last_step(self) -> int:
+        return int(max((curve.steps[-1] for curve in self.curves.values()), default=0))
+
+
+def read_run(given: Folder) -> Run:
+    folder = Path(given).expanduser()
+    metrics = folder / "metrics.jsonl"
+    try:
+        environment = _read_tree(folder / "environment.json")
+        if not metrics.exists() and "run_format" not in environment:
+            reason = "it has no metrics.jsonl" if folder.is_dir() else "there is no such folder"
+            raise UserError(f"{given} is not a run: {reason}. Name the `output` of a run.")
+        return Run(folder, _read_tree(folder / "config.yaml"), environment, *_read_curves(metrics))
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or given}: {error.strerror}.") from None
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """A run that is under way, or was killed, can leave its last line unfinished."""
+    if path.exists():
+        with path.open("rb", buffering=2**20) as lines:
+            yield from (line for line in lines if line.endswith(b"\n"))
+
+
+def _read_curves(path: Path) -> tuple[dict[str, Curve], list[int]]:
+    points: dict[str, array[float]] = defaultdict(lambda: array("d"))
+    damaged = []
+    for number, line in enumerate(whole_lines(path), 1):
+        try:
+            metrics = json.loads(line)
+            step = int(metrics.pop("step"))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            damaged += [number] if line.strip() else []
+            continue
+        for name, value in metrics.items():
+            if value is None or isinstance(value, int | float):
+                points[name].extend((step, math.nan if value is None else value))
+    curves = {name: Curve(*np.asarray(flat).reshape(-1, 2).T) for name, flat in points.items()}
+    for curve in curves.values():
+        curve.values[np.isinf(curve.values)] = np.nan
+    return curves, damaged
+
+
+def _read_tree(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        return dict(_leaves(yaml.safe_load(path.read_bytes())))  # JSON is YAML too
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is damaged: {first_line(error)}.") from None
+
+
+def _leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(tree, list) and any(isinstance(item, dict) for item in tree):
+        tree = dict(enumerate(tree))
+    if isinstance(tree, dict):
+        for key, value in tree.items():
+            yield from _leaves(value, f"{name}.{key}".lstrip("."))
+    elif tree not in (None, []):
+        yield name, tree
