@@ -13,7 +13,7 @@ from trueup.device import CPU
 from trueup.job import Job
 from trueup.learner import Learner
 from trueup.model import short_attention
-from trueup.model.head import target_logprobs
+from trueup.model.head import Shaping, target_logprobs
 from trueup.model.segments import additive_mask
 from trueup.packing import lay_out, plan_packs, split_groups
 from trueup.records import Completion, Group, completions_of
@@ -114,7 +114,7 @@ def test_the_sliced_head_equals_log_softmax(vocabulary, sharpness, monkeypatch):
     weight, scale = torch.randn(vocabulary, 8, requires_grad=True), torch.randn(40)
     targets = torch.randint(vocabulary, (40,))
     targets[:2] = torch.tensor([0, vocabulary - 1])
-    found = target_logprobs(hidden, weight, targets, 0.7)
+    found = target_logprobs(hidden, weight, targets, 0.7, Shaping())
     expected = (hidden @ weight.T / 0.7).log_softmax(1)[range(40), targets]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
     gradients = (torch.autograd.grad(x @ scale, (hidden, weight)) for x in (found, expected))

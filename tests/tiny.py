@@ -45,7 +45,7 @@ FAMILIES = {
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
-PACKED_FAMILIES = ["llama", "qwen2", "mistral", "qwen2_moe", "gpt2"]
+PACKED_FAMILIES = ["llama", "qwen2", "mistral", "qwen2_moe", "gpt2", "gemma2", "granite"]
 
 
 def make_tokenizer(template=CHATML, merges=()):

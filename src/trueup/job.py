@@ -13,8 +13,10 @@ from trueup.data.template import Template
 from trueup.device import fastest_dtype, pick_device
 from trueup.errors import UserError, warn
 from trueup.model.lora import settle_lora
+from trueup.model.quantized import settle_quantize
 from trueup.model.save import reward_tokenizer
 from trueup.model.source import ModelSource, find_model
+from trueup.model.vocabulary import extend_tokenizer
 from trueup.parallel.world import World
 from trueup.rewards import Scorer
 
@@ -29,6 +31,7 @@ class Job:
             config.model, config.revision, config.context_length, config.rope_scaling
         )
         self._check_kind_of_model(config)
+        extend_tokenizer(source, config.chat_template, config.special_tokens)
         self.template = Template(source.tokenizer, source.stop_ids, config.data.chat is not False)
         self.config = config = self._settle(config.with_preset())
 
@@ -76,7 +79,8 @@ class Job:
             settled["data.chat"] = self.template.is_chat
         if config.ppo.critic == "auto":
             settled["ppo.critic"] = "separate" if self.critics_start() else "head"
-        return config.replace(settled)
+        config = config.replace(settled)
+        return config.replace({"quantize": settle_quantize(config, self.source, self.training)})
 
     def critics_start(self) -> ModelSource | None:
         """A reward model that can read the policy's own tokens."""

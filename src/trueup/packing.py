@@ -91,7 +91,7 @@ def plan_packs(groups: list[Group], budget: int, at_least: int = 0) -> list[list
     return [[groups[index] for index in hand] for hand in hands if hand]
 
 
-def lay_out(groups: list[Group], device: torch.device) -> Pack:
+def lay_out(groups: list[Group], device: torch.device, share_opening: bool = True) -> Pack:
     ids: list[int] = []
     positions: list[int] = []
     segments: list[Segment] = []
@@ -105,7 +105,7 @@ def lay_out(groups: list[Group], device: torch.device) -> Pack:
         positions.extend(range(first_position, first_position + len(tokens)))
         return (*context, len(segments) - 1)
 
-    opening = _opening(groups)
+    opening = _opening(groups) if share_opening else []
     shared = append(opening, ())
 
     prompt_segments = []

@@ -4,14 +4,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
 from trueup.config import Config
+from trueup.model.experts import imbalance, watched_routing
 from trueup.model.policy import Policy
 from trueup.packing import Pack
 from trueup.parallel.passes import Loss, Passes, Snapshot
-from trueup.records import Completion, Group, Metrics
+from trueup.records import Completion, Group, Metrics, count_tokens
 
 
 class Method(ABC):
@@ -46,7 +48,10 @@ class Method(ABC):
 
     def add_up(self, groups: list[Group]) -> Metrics:
         """Losses and gradients add up over packs: each target's weight was fixed before packing."""
-        return self.passes.add_up(groups, self.loss, self.compares_completions)
+        loss = self.loss
+        if self.config.train.balance_loss and torch.is_grad_enabled():
+            loss = partial(self._with_balance, count_tokens(groups))
+        return self.passes.add_up(groups, loss, self.compares_completions)
 
     def logprobs(self, groups: list[Group]) -> Iterator[tuple[Completion, list[float]]]:
         temperature = self.config.rollout.temperature
@@ -57,6 +62,15 @@ class Method(ABC):
         with self.passes.rewound(reference):
             for completion, values in self.logprobs(groups):
                 completion.ref_logprobs = values
+
+    def _with_balance(self, all_tokens: int, pack: Pack) -> Loss:
+        """It multiplies two means over the pack, so this one term depends on the layout."""
+        with watched_routing(self.policy.model) as routing:
+            loss = self.loss(pack)
+        term = imbalance(routing) * count_tokens(pack.groups) / all_tokens
+        loss.sums["balance_loss"] = term
+        loss.value = loss.value + self.config.train.balance_loss * term
+        return loss
 
 
 @contextmanager

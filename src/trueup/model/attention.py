@@ -1,30 +1,32 @@
 """The attention function that we register with transformers. It hands over to a layout."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 NAME = "trueup"
+HARMLESS_TENSORS = ("position_ids", "cache_position")
 
 
 class UnsupportedAttention(Exception):
     """The model asks of attention something that the layouts do not compute."""
 
 
+class Scoring(NamedTuple):
+    scale: float
+    window: int | None = None  # a token sees this many, itself included
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+
+    def capped(self, scores: Tensor) -> Tensor:
+        return (scores / self.cap).tanh() * self.cap if self.cap else scores
+
+
 class Layout(Protocol):
     """Knows which tokens see which: in a pack, or in the sampler's batch."""
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        scale: float,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
         """[1, heads, T, D] in, with fewer heads of keys and values; [1, T, heads, D] out."""
 
 
@@ -50,13 +52,14 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if layout is None or not isinstance(attention_mask, _Window):
         raise UnsupportedAttention("the model builds its own attention mask")
-    for option, meaning in (("softcap", "caps its scores"), ("s_aux", "has sinks")):
-        if options.get(option) is not None:
-            raise UnsupportedAttention(f"the model's attention {meaning}")
+    for name, option in options.items():  # such as sinks, or a bias
+        if isinstance(option, Tensor) and name not in HARMLESS_TENSORS:
+            raise UnsupportedAttention(f"the model's attention takes {name}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    how = Scoring(scale, attention_mask.size, options.get("softcap"))
     # Under autocast, RoPE leaves queries and keys in float32.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return layout.attend(module.layer_idx, query, key, value, attention_mask.size, scale), None
+    return layout.attend(module.layer_idx, query, key, value, how), None
 
 
 AttentionInterface.register(NAME, _attend)

@@ -11,6 +11,7 @@ from trueup.device import CPU
 from trueup.errors import UserError, first_line, note
 from trueup.model.load import load_base, load_head
 from trueup.model.lora import adapt, adapter_settings, merge
+from trueup.model.quantized import in_floats
 from trueup.model.save import as_classifier, save_generation_config, save_weights
 from trueup.model.source import ModelSource, find_model, loading
 
@@ -54,7 +55,7 @@ def export(
 def _write(source: ModelSource, ids: torch.Tensor, dtype: torch.dtype, path: Path) -> torch.Tensor:
     """Returns the logits of the model before it was merged."""
     with loading(source.name):
-        base = load_base(source, torch.float32, CPU)
+        base = in_floats(load_base(source, torch.float32, CPU))
         adapted = adapt(base, source, adapter_settings(source)).eval()
 
     def whole() -> Any:

@@ -59,11 +59,16 @@ class FusedLinear(PeftLinear):
             return nn.functional.linear(x, self.folded, base.bias)
         down, up, scale = self.low_rank()
         flat = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
-        if torch.is_grad_enabled():
-            out = _LoraProduct.apply(flat, base.weight, base.bias, down, up, scale)
-        else:  # decoding is bound by Python, and autograd's wrapper is a good part of that
-            out, _ = _product(flat, base.weight, base.bias, down, up, scale)
-        return out.view(*x.shape[:-1], -1)
+        return lora_product(flat, base.weight, base.bias, down, up, scale).view(*x.shape[:-1], -1)
+
+
+def lora_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor:
+    if not torch.is_grad_enabled():  # decoding is bound by Python, of which autograd is a good part
+        return _product(x, weight, bias, a, b, scale)[0]
+    out: Tensor = _LoraProduct.apply(x, weight, bias, a, b, scale)
+    return out
 
 
 def _product(

@@ -1,7 +1,7 @@
 """Log-probs of the targets, a slice of the vocabulary at a time: all logits never exist at once."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,28 @@ CPU_SLICE, ACCELERATOR_SLICE = 2**20, 2**26
 MIN_WIDTH = 256
 
 
-def target_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float) -> Tensor:
+class Shaping(NamedTuple):
+    """What a family does to its head's products to get logits."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, products: Tensor, temperature: float = 1.0) -> Tensor:
+        """In place."""
+        if self.cap:
+            return products.mul_(self.scale / self.cap).tanh_().mul_(self.cap / temperature)
+        return products if self.scale == temperature else products.mul_(self.scale / temperature)
+
+    def flattening(self, logits: Tensor, temperature: float) -> Tensor | None:
+        """The cap's slope where it gave these logits."""
+        return 1 - (logits * (temperature / self.cap)).square_().clamp_(max=1) if self.cap else None
+
+
+def target_logprobs(
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, shaping: Shaping
+) -> Tensor:
     """[N], float32. The products are taken in `hidden`'s dtype."""
-    margin = _Margin.apply(hidden, weight, targets, temperature, torch.is_grad_enabled())
+    margin = _Margin.apply(hidden, weight, targets, temperature, shaping, torch.is_grad_enabled())
     return torch.nn.functional.logsigmoid(margin)
 
 
@@ -27,42 +46,57 @@ class _Margin(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, grad: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        temperature: float,
+        shaping: Shaping,
+        grad: bool,
     ) -> Tensor:
         chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
         total, peak = torch.zeros_like(chosen), torch.full_like(chosen, -torch.inf)
         expected = torch.zeros_like(hidden, dtype=torch.float32) if grad else None
-        for _, rows, logits, target_logit in _slices(hidden, weight, targets, temperature):
+        for _, rows, logits, target_logit in _slices(hidden, weight, targets, temperature, shaping):
             chosen += target_logit
             new_peak = torch.maximum(peak, logits.amax(1, keepdim=True))
             shrink, peak = (peak - new_peak).exp_(), new_peak
+            flattening = shaping.flattening(logits, temperature) if grad else None
             odds = logits.sub_(peak).exp_()
             total.mul_(shrink).add_(odds.sum(1, keepdim=True))
             if expected is not None:
-                expected.mul_(shrink).add_(odds.to(rows.dtype) @ rows)
+                expected.mul_(shrink).add_(_times(odds, flattening).to(rows.dtype) @ rows)
         others = peak + total.log()
         if expected is not None:
-            slope = expected.div_(-total).add_(weight[targets])
-            ctx.save_for_backward(hidden, weight, targets, others, slope)
-            ctx.temperature = temperature
+            own = _times(torch.ones_like(chosen), shaping.flattening(chosen, temperature))
+            slope = expected.div_(-total).addcmul_(own, weight[targets])
+            ctx.save_for_backward(hidden, weight, targets, others, own, slope)
+            ctx.temperature, ctx.shaping = temperature, shaping
         return (chosen - others).squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, others, slope = ctx.saved_tensors
-        grad = grad[:, None] / ctx.temperature
+        hidden, weight, targets, others, own, slope = ctx.saved_tensors
+        temperature, shaping = ctx.temperature, ctx.shaping
+        grad = grad[:, None] * (shaping.scale / temperature)
         grad_weight = None
         if ctx.needs_input_grad[1]:
             grad_weight = torch.empty_like(weight)
-            for where, _, logits, _ in _slices(hidden, weight, targets, ctx.temperature):
-                grad_logits = logits.sub_(others).exp_().mul_(-grad)
+            for where, _, logits, _ in _slices(hidden, weight, targets, temperature, shaping):
+                flattening = shaping.flattening(logits, temperature)
+                grad_logits = _times(logits.sub_(others).exp_().mul_(-grad), flattening)
                 grad_weight[where] = grad_logits.to(hidden.dtype).T @ hidden
-            grad_weight.index_put_((targets,), (grad * hidden).to(weight.dtype), accumulate=True)
-        return (grad * slope).to(hidden.dtype), grad_weight, None, None, None
+            by_target = (grad * own * hidden).to(weight.dtype)
+            grad_weight.index_put_((targets,), by_target, accumulate=True)
+        return (grad * slope).to(hidden.dtype), grad_weight, None, None, None, None
+
+
+def _times(values: Tensor, factors: Tensor | None) -> Tensor:
+    return values if factors is None else values.mul_(factors)
 
 
 def _slices(
-    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float
+    hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, shaping: Shaping
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Each slice, its rows, its logits with the targets' at -inf, and the targets' or else 0."""
     budget = CPU_SLICE if hidden.device.type == "cpu" else ACCELERATOR_SLICE
@@ -70,9 +104,7 @@ def _slices(
     for start in range(0, len(weight), width):
         where = slice(start, start + width)
         rows = weight[where].to(hidden.dtype)
-        logits = (hidden @ rows.T).float()
-        if temperature != 1:
-            logits /= temperature
+        logits = shaping((hidden @ rows.T).float(), temperature)
         offset = targets[:, None] - start
         column = offset.clamp(0, len(rows) - 1)
         inside, found = column == offset, logits.gather(1, column)

@@ -11,11 +11,20 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from trueup.config.sections import Lora
 from trueup.errors import UserError, note, warn
+from trueup.model.experts import fuse_experts, routers_of
 from trueup.model.fused_lora import fuse_layers
 from trueup.model.lora import adapt, adapter_settings, merge
 from trueup.model.policy import Policy, ScalarModel, Score
 from trueup.model.probe import check_causal, choose_path
+from trueup.model.quantized import (
+    in_floats,
+    is_quantized,
+    loading_options,
+    prepare_quantized,
+    shipped_quantization,
+)
 from trueup.model.source import ModelSource, loading
+from trueup.model.vocabulary import grow_embeddings
 from trueup.parallel.backend import Backend
 from trueup.parallel.dealt import device_map, layers_of, visiting
 from trueup.parallel.sequence import Team
@@ -38,6 +47,7 @@ class Loader:
         with loading(source.name):
             # What trains is kept in float32, because small updates round away in 16 bits.
             model = self._base(source, torch.float32) if in_full else self._share(source)
+            model = in_floats(model) if in_full else model
             model = adapt(model, source, lora if training else adapter_settings(source))
         if in_full and source.adapter:
             model = merge(model).requires_grad_()
@@ -46,9 +56,12 @@ class Loader:
                 parameter.data = parameter.data.float()
                 parameter.requires_grad_(training)
         fuse_layers(model)
+        fuse_experts(model)
         model.eval()  # for good: this is what turns every kind of dropout off
 
         policy = Policy(model, self.device, self.dtype)
+        if role == "policy" and self.backend.config.train.balance_loss:
+            self._check_balance(policy, source.name)
         with visiting(model, self.backend.world) if self.backend.sharded else nullcontext():
             check_causal(policy, source.name)
             reason = choose_path(policy)
@@ -74,7 +87,17 @@ class Loader:
         head = self.backend.models[f"{role}_head"] = Score(body, weight).requires_grad_(training)
         return ScalarModel(body, head)
 
+    def _check_balance(self, policy: Policy, name: str) -> None:
+        if not routers_of(policy.model):
+            raise UserError(
+                f"train.balance_loss has no effect, as {name} has no router. Remove it."
+            )
+        if self.team.size > 1:
+            raise UserError("train.balance_loss needs whole packs. Remove it or parallel.sequence.")
+
     def _base(self, source: ModelSource, dtype: torch.dtype) -> Any:
+        if self.backend.lockstep and (source.quantize or shipped_quantization(source)):
+            raise UserError(f"{source.name} is quantized, so it needs parallel.backend=ddp.")
         if not self.backend.sharded:
             return load_base(source, dtype, self.device)
         if not (layers := layers_of(empty_model(source))):
@@ -86,7 +109,13 @@ class Loader:
         changes_weights = source.adapter_extras.keys() - {SCORE_KEY}
         if changes_weights or self.backend.sharded:
             return self._base(source, self.dtype).requires_grad_(False)
-        key = (source.base, source.revision, repr(source.config_changes))
+        key: tuple[object, ...] = (
+            source.base,
+            source.revision,
+            repr(source.config_changes),
+            source.quantize,
+        )
+        key += (source.embedding_rows, *source.new_rows)
         if key not in self.frozen:
             self.frozen[key] = self._base(source, self.dtype).requires_grad_(False)
         return copy.deepcopy(self.frozen[key], {id(p): p for p in self.frozen[key].parameters()})
@@ -95,7 +124,10 @@ class Loader:
 def warn_if_cannot_stop(policy: Policy, end_of_turn: int, token: str) -> None:
     """Base models often leave their chat tokens untrained, and LoRA leaves the head frozen."""
     head = policy.model.get_output_embeddings()
-    if any(parameter.requires_grad for parameter in head.parameters()):
+    if rows_trained := getattr(getattr(head, "token_adapter", None), "token_indices", None):
+        if any(end_of_turn in rows for rows in rows_trained.values()):
+            return
+    elif any(parameter.requires_grad for parameter in head.parameters()):
         return
     rows = head.weight.detach()
     distances = torch.cat([(part - rows[end_of_turn]).norm(dim=1) for part in rows.split(8192)])
@@ -104,7 +136,7 @@ def warn_if_cannot_stop(policy: Policy, end_of_turn: int, token: str) -> None:
     if has_twin or rows[end_of_turn].norm() < 0.02 * typical:
         warn(
             f"The end-of-turn token {token} looks untrained in this model, and LoRA does not train "
-            "its row, so replies may never stop. Start from an instruct model, or train in full."
+            "its row, so replies may never stop. List it in special_tokens, which trains it."
         )
 
 
@@ -126,8 +158,8 @@ def empty_model(source: ModelSource) -> Any:
 def load_base(
     source: ModelSource, dtype: torch.dtype, places: torch.device | dict[str, str]
 ) -> Any:
-    if getattr(source.config, "quantization_config", None):
-        raise UserError(f"model: {source.base} is quantized. Use its unquantized weights.")
+    # SDPA cannot cap scores, and some releases of transformers then leave the cap out.
+    caps = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
     model, report = _kind(source).from_pretrained(
         source.base,
         revision=source.revision,
@@ -137,14 +169,16 @@ def load_base(
         trust_remote_code=False,
         use_kernels=False,  # by default transformers fetches code from the hub, and runs it
         output_loading_info=True,
+        attn_implementation="eager" if caps else None,
+        **loading_options(source, dtype),
     )
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"model: {source.base} lacks {len(missing)} of its weights, such as {missing[0]}."
         )
-    if source.carried_embeddings:
-        rows = next(iter(source.carried_embeddings.values()))[0]
-        model.resize_token_embeddings(rows, mean_resizing=False)
+    grow_embeddings(model, source)
+    if is_quantized(model):
+        prepare_quantized(model, dtype)
     return model
 
 

@@ -4,17 +4,16 @@ import copy
 import warnings
 from typing import Any
 
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel, get_peft_model
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from trueup.config import Config
 from trueup.config.sections import Lora
-from trueup.errors import UserError, suggest
+from trueup.errors import UserError
 from trueup.model.source import ModelSource
+from trueup.model.targets import peft_config, targets_of
 
 START, NEW = "start", "new"  # the adapters of a stack
-ROUTERS = {"gate", "router"}
 
 
 def settle_lora(config: Config, source: ModelSource) -> Lora | None:
@@ -32,19 +31,23 @@ def settle_lora(config: Config, source: ModelSource) -> Lora | None:
 def adapter_settings(source: ModelSource) -> Lora | None:
     if (saved := source.adapter_config) is None:
         return None
-    targets = saved.target_modules
-    targets = [targets] if isinstance(targets, str) else sorted(targets)
+    targets = targets_of(saved)
     return Lora.model_construct(rank=saved.r, alpha=float(saved.lora_alpha), targets=targets)
 
 
 def adapt(model: Any, source: ModelSource, settings: Lora | None) -> Any:
     """The source's adapter keeps training, unless other settings stack a new one on it."""
     if source.adapter is None:
-        return _add_adapter(model, _peft_config(model, settings, source)) if settings else model
+        return _add_adapter(model, peft_config(model, settings, source)) if settings else model
     carried = adapter_settings(source)
     assert carried
-    new = settings and settings != carried and _peft_config(model, settings, source)
-    same = new and (new.r, new.lora_alpha, sorted(new.target_modules)) == (
+    if settings and not {*source.trained_rows} <= {*source.carried_rows}:
+        raise UserError(
+            f"special_tokens, chat_template: the adapter {source.name} has no rows for these "
+            "tokens. Start from its `trueup export`, or set lora=null."
+        )
+    new: Any = settings and settings != carried and peft_config(model, settings, source)
+    same = new and (new.r, new.lora_alpha, targets_of(new)) == (
         carried.rank,
         carried.alpha,
         carried.targets,
@@ -65,7 +68,9 @@ def adapt(model: Any, source: ModelSource, settings: Lora | None) -> Any:
             revision=source.adapter_revision,
         )
     if stacked:
-        if saved.use_dora or saved.modules_to_save or isinstance(saved.target_modules, str):
+        unusual = saved.use_dora or saved.modules_to_save or saved.trainable_token_indices
+        on_experts = saved.target_parameters or new.target_parameters
+        if unusual or on_experts or isinstance(saved.target_modules, str):
             raise UserError(f"lora: no other adapter can be stacked on {source.name}. Remove lora.")
         model.add_adapter(NEW, new)
         model.base_model.set_adapter([START, NEW])
@@ -97,34 +102,3 @@ def _add_adapter(model: Any, config: Any) -> Any:
         return get_peft_model(model, config)
     except ValueError as error:
         raise UserError(f"lora.targets: {error}") from None
-
-
-def _peft_config(model: Any, settings: Lora, source: ModelSource) -> Any:
-    head = getattr(model, "score", model.get_output_embeddings())
-    layers = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D | nn.Embedding)
-    }
-    targets = set(settings.targets) - {"all-linear"}
-    if "all-linear" in settings.targets:
-        # Spelled out, because peft's own "all-linear" takes in the routers of MoE models.
-        targets |= {
-            name.rpartition(".")[2]
-            for name, module in layers.items()
-            if module is not head and not isinstance(module, nn.Embedding)
-        } - ROUTERS
-    for target in sorted(targets):
-        if not any(name == target or name.endswith(f".{target}") for name in layers):
-            choices = sorted({name.rpartition(".")[2] for name in layers})
-            raise UserError(
-                f"lora.targets: the model has no layer {target}. {suggest(target, choices)}"
-            )
-    return LoraConfig(
-        r=settings.rank,
-        lora_alpha=settings.alpha,
-        target_modules=sorted(targets),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
-        task_type=None if source.base_is_classifier else "CAUSAL_LM",
-        revision=source.revision,
-    )

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from trueup import device as devices
 from trueup.errors import UserError
 from trueup.model.attention import Layout
-from trueup.model.head import target_logprobs
+from trueup.model.head import Shaping, target_logprobs
+from trueup.model.long_rope import by_regime, switching_length, turned
 from trueup.model.segments import SegmentLayout
 from trueup.packing import Pack
 from trueup.parallel.dealt import layers_of, recomputed
@@ -28,6 +29,8 @@ class Policy:
         self.packed = False  # until the probe has shown that packs give the stock model's result
         self.stock_attention = self.model.config._attn_implementation
         self.team = Team()
+        self.shaping = Shaping()  # the probe measures it
+        self.rope_switch = switching_length(self.model)
 
     def step_down(self) -> None:
         self.packed = False
@@ -44,8 +47,10 @@ class Policy:
         if not self.packed:
             return self._logprobs_one_by_one(pack, temperature)
         states, weight = self.states(pack), self.model.get_output_embeddings().weight
-        targets = pack.targets if self.team.size == 1 else pack.targets[self._own(pack)[0]]
-        logprobs = target_logprobs(states.to(self.dtype), weight, targets, temperature)
+        targets = pack.targets if self.team.size == 1 else pack.targets[self._own_targets(pack)]
+        logprobs = target_logprobs(
+            states.to(self.dtype), weight, targets, temperature, self.shaping
+        )
         return self.joined(pack, logprobs), states
 
     def states(self, pack: Pack) -> Tensor:
@@ -54,17 +59,17 @@ class Policy:
             if not self.packed:
                 decoder = partial(self.model.base_model, use_cache=False)
                 return torch.cat([decoder(input_ids=ids)[0][0, at] for ids, at in _alone(pack)])
-            if self.team.size == 1:
-                return self.hidden(pack.ids, pack.positions, SegmentLayout(pack))[pack.read]
-            ids, positions = map(self.team.own_tokens, (pack.ids, pack.positions))
-            layout = SplitLayout(SegmentLayout(pack), self.team, len(pack.ids))
-            return self.hidden(ids, positions, layout)[self._own(pack)[1]]
+            if not self.rope_switch:
+                return self._packed_states(pack)
+            pack, is_long = by_regime(pack, self.rope_switch)
+            with turned(self.model, self.team.own_tokens(is_long), self.rope_switch):
+                return self._packed_states(pack)
 
     def joined(self, pack: Pack, values: Tensor) -> Tensor:
         """[N], from a value for each row of `states`."""
         if self.team.size == 1:
             return values
-        return self.team.join(values, self._own(pack)[0], len(pack.read))
+        return self.team.join(values, self._own_targets(pack), len(pack.read))
 
     def hidden(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """[T, H], what the head reads. Call it under `autocast`."""
@@ -80,8 +85,17 @@ class Policy:
         for layer in layers.values():
             layer.forward = partial(recomputed, layer.forward)
 
-    def _own(self, pack: Pack) -> tuple[Tensor, Tensor]:
-        return self.team.own_reads(pack.read, len(pack.ids))
+    def _packed_states(self, pack: Pack) -> Tensor:
+        if self.team.size == 1:
+            return self.hidden(pack.ids, pack.positions, SegmentLayout(pack))[pack.read]
+        ids, positions = map(self.team.own_tokens, (pack.ids, pack.positions))
+        layout = SplitLayout(SegmentLayout(pack), self.team, len(pack.ids))
+        return self.hidden(ids, positions, layout)[self.team.own_reads(pack.read, len(pack.ids))[1]]
+
+    def _own_targets(self, pack: Pack) -> Tensor:
+        """Which of the pack's targets this process predicts."""
+        pack = by_regime(pack, self.rope_switch)[0] if self.rope_switch else pack
+        return self.team.own_reads(pack.read, len(pack.ids))[0]
 
     def _logprobs_one_by_one(self, pack: Pack, temperature: float) -> tuple[Tensor, Tensor]:
         logprobs, states = [], []

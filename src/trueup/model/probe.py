@@ -9,12 +9,15 @@ from torch import Tensor, nn
 
 from trueup.errors import UserError, first_line
 from trueup.model import attention
+from trueup.model.head import Shaping
+from trueup.model.long_rope import switching_length
 from trueup.model.policy import Policy
 from trueup.packing import lay_out
 from trueup.records import Completion, Group
 
 # The mean gap in log-prob that rounding alone may cause.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
+TINY, HUGE = 2.0**-20, 2.0**40  # logits that no cap bends, and that any cap flattens
 
 
 def check_causal(policy: Policy, name: str) -> None:
@@ -55,12 +58,13 @@ def _ruled_out_by_config(model: Any) -> str | None:
     if not model.is_backend_compatible():
         return "the model has no hook for attention"
     head = model.get_output_embeddings()  # a classifier has none
+    head = getattr(head, "original_module", head) if hasattr(head, "token_adapter") else head
     if head is not None and (type(head) is not nn.Linear or head.bias is not None):
         return "the output head has an adapter or a bias"
     if getattr(config, "attention_chunk_size", None):
         return "the model attends in chunks"
-    if "longrope" in str(getattr(config, "rope_parameters", "")):
-        return "the model's RoPE depends on the longest sequence in a pack"
+    if "longrope" in str(getattr(config, "rope_parameters", "")) and not switching_length(model):
+        return "the model has a long RoPE for each kind of layer"
     return None
 
 
@@ -73,8 +77,10 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
     pack = lay_out([first, second], policy.device)
 
     is_language_model = model.get_output_embeddings() is not None
-    if is_language_model and _transforms_logits(policy, pack.ids):
-        return "the model scales or caps its logits"
+    if is_language_model:
+        if (shaping := _measure_shaping(policy)) is None:
+            return "the model does more to its logits than scale and cap them"
+        policy.shaping = shaping
 
     def run() -> Tensor:
         if is_language_model:
@@ -105,10 +111,24 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
 
 
 @torch.no_grad()
-def _transforms_logits(policy: Policy, ids: Tensor) -> bool:
-    model = policy.model
+def _measure_shaping(policy: Policy) -> Shaping | None:
+    """Swaps the head's output for known numbers, and reads what the model makes of them."""
+    model, head = policy.model, policy.model.get_output_embeddings()
+    ids = torch.arange(3, device=policy.device)[None]
+    ramp = torch.linspace(-60, 60, len(head.weight), device=policy.device)
+    known = torch.stack([torch.full_like(ramp, TINY), torch.full_like(ramp, HUGE), ramp])
+    read: list[Tensor] = []
+
+    def swap(_module: nn.Module, inputs: tuple[Tensor], _output: Tensor) -> Tensor:
+        read.append(inputs[0])
+        return known[None].clone()
+
     with policy.autocast():
-        hidden = model.base_model(input_ids=ids[None], use_cache=False)[0]
-        plain = model.get_output_embeddings()(hidden).float()
-        logits = model(input_ids=ids[None], use_cache=False).logits.float()
-    return plain.shape != logits.shape or not torch.allclose(plain, logits, 0, 0, equal_nan=True)
+        hidden = model.base_model(input_ids=ids, use_cache=False)[0]
+        with head.register_forward_hook(swap):
+            logits = model(input_ids=ids, use_cache=False).logits[0].float()
+    if len(read) != 1 or not read[0].float().equal(hidden.float()) or logits.shape != known.shape:
+        return None
+    scale, top = logits[0, 0].item() / TINY, logits[1, 0].item()
+    shaping = Shaping(scale, top if top < scale * HUGE / 2 else None)
+    return shaping if torch.allclose(shaping(known), logits, atol=1e-5) else None

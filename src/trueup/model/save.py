@@ -21,6 +21,7 @@ from trueup.model.load import SCORE_KEY
 from trueup.model.lora import flatten_stack
 from trueup.model.policy import Score
 from trueup.model.source import BASE_CHANGES, ModelSource
+from trueup.model.targets import name_of_head
 from trueup.model.twin import Twin, hollow_copy
 from trueup.parallel.dealt import layers_of
 
@@ -44,7 +45,7 @@ def save_reward_model(
     if twin.policy.adapted:
         _save_adapter(twin, source, folder)
         if leads:
-            _add_head(head, folder)
+            _add_head(head, name_of_head(twin.policy.model), folder)
     else:
         model = hollow_copy(twin.policy).model
         _save_in_full(twin, model, as_classifier(model, head, tokenizer.pad_token_id), folder)
@@ -148,15 +149,22 @@ def _save_adapter(twin: Twin, source: ModelSource, folder: Path) -> None:
     trained_whole = set(model.peft_config["default"].modules_to_save or ())
     carried = any(not trained_whole & set(key.split(".")) for key in source.carried_embeddings)
     model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=carried)
-    if source.config_changes:
-        (folder / BASE_CHANGES).write_text(json.dumps(source.config_changes), encoding="utf-8")
+    if changes := source.config_changes | (
+        {"quantize": source.quantize} if source.quantize else {}
+    ):
+        (folder / BASE_CHANGES).write_text(json.dumps(changes), encoding="utf-8")
 
 
-def _add_head(head: Tensor, folder: Path) -> None:
+def _add_head(head: Tensor, head_name: str | None, folder: Path) -> None:
     config = LoraConfig.from_pretrained(folder)
     config.task_type, config.auto_mapping = "SEQ_CLS", None
     config.modules_to_save = sorted({"score", *(config.modules_to_save or [])})
+    if isinstance(
+        rows := config.trainable_token_indices, dict
+    ):  # a classifier has no head for them
+        config.trainable_token_indices = {name: rows[name] for name in rows if name != head_name}
     config.save_pretrained(folder)
     weights = folder / "adapter_model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+    saved = load_file(weights).items()
+    tensors = {name: tensor.clone() for name, tensor in saved if f".{head_name}.token_" not in name}
     save_file(tensors | {SCORE_KEY: head}, weights, metadata={"format": "pt"})

@@ -6,7 +6,9 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from trueup.model import short_attention
+from trueup.model.attention import Scoring
 from trueup.packing import Pack
+from trueup.parallel.dealt import recomputed
 
 SMALL_BLOCK = 128  # neighbouring segments share one call while they have no more tokens than this
 QUERY_CHUNK = 512
@@ -26,15 +28,7 @@ class SegmentLayout:
             used += size
         self.masks: dict[tuple[object, ...], Tensor] = {}  # shared by all layers
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        scale: float,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
         if query.device.type != "cpu":  # with grouped heads, most fused kernels refuse a mask
             repeats = query.shape[1] // key.shape[1]
             key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
@@ -46,15 +40,15 @@ class SegmentLayout:
         for block in self.blocks:
             seen = sorted({*block, *(i for own in block for i in self.segments[own].context)})
             q, k, v = _join(queries, block), _join(keys, seen), _join(values, seen)
-            if short_attention.suits(k):
-                mask = self._block_mask(block, seen, window, torch.float32)
-                output = short_attention.attend(q, k, v, scale, mask)
-            elif len(block) == 1 and window and k.shape[2] > window:
-                output = self._windowed(q, k, v, window, scale)
+            if short_attention.suits(k) and not how.cap:
+                mask = self._block_mask(block, seen, how.window, torch.float32)
+                output = short_attention.attend(q, k, v, how.scale, mask)
+            elif len(block) == 1 and (how.cap or (how.window and k.shape[2] > how.window)):
+                output = self._in_chunks(q, k, v, how)
             elif len(block) == 1 and (len(seen) == 1 or q.shape[2] > QUERY_CHUNK):
-                output = _causal(q, k, v, scale)
+                output = _causal(q, k, v, how.scale)
             else:
-                output = _sdpa(q, k, v, scale, self._block_mask(block, seen, window, q.dtype))
+                output = _masked(q, k, v, how, self._block_mask(block, seen, how.window, q.dtype))
             outputs.append(output.transpose(1, 2))
         return torch.cat(outputs, 1)
 
@@ -74,19 +68,19 @@ class SegmentLayout:
             self.masks[name] = additive_mask(visible, dtype)
         return self.masks[name]
 
-    def _windowed(self, q: Tensor, k: Tensor, v: Tensor, window: int, scale: float) -> Tensor:
-        outputs = []
+    def _in_chunks(self, q: Tensor, k: Tensor, v: Tensor, how: Scoring) -> Tensor:
+        outputs, window = [], how.window or k.shape[2]
         end = k.shape[2] - q.shape[2]
         for chunk in q.split(QUERY_CHUNK, 2):
             size = chunk.shape[2]
             start, end = max(0, end - window + 1), end + size
-            name = ("band", size, end - start, window, q.dtype)
+            name = ("band", size, end - start, how.window, q.dtype)
             if name not in self.masks:
                 positions = torch.arange(end - start, device=q.device)
                 visible = _within(positions[-size:], positions, window)
                 self.masks[name] = additive_mask(visible, q.dtype)
             near = slice(start, end)
-            outputs.append(_sdpa(chunk, k[:, :, near], v[:, :, near], scale, self.masks[name]))
+            outputs.append(_masked(chunk, k[:, :, near], v[:, :, near], how, self.masks[name]))
         return torch.cat(outputs, 2)
 
 
@@ -111,6 +105,21 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         return _sdpa(q, k, v, scale, causal_lower_right(own, own + context))
     # Blank queries for the context make this plain causal attention, which needs no mask anywhere.
     return _sdpa(pad(q, (0, 0, context, 0)) if context else q, k, v, scale)[:, :, context:]
+
+
+def _masked(q: Tensor, k: Tensor, v: Tensor, how: Scoring, mask: Tensor) -> Tensor:
+    # No fused kernel caps scores. They are computed again for the backward pass, and not kept.
+    output: Tensor = (
+        recomputed(_capped, q, k, v, mask, how=how) if how.cap else _sdpa(q, k, v, how.scale, mask)
+    )
+    return output
+
+
+def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, how: Scoring) -> Tensor:
+    with torch.autocast(q.device.type, enabled=False):
+        by_key_head = q.float().unflatten(1, (k.shape[1], -1)) * how.scale
+        scores = how.capped(by_key_head @ k.float().mT[:, :, None]) + mask
+        return (scores.softmax(-1).to(v.dtype) @ v[:, :, None]).flatten(1, 2)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:

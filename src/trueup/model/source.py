@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class ModelSource:
     generation_config: Any
     tokenizer: Any
     adapter_extras: dict[str, list[int]]  # the shapes of what it holds besides LoRA's matrices
+    quantize: str | None = None  # how the base is loaded; at first, as the adapter's was
+    new_rows: list[int] = field(default_factory=list)  # of tokens that this job adds
+    trained_rows: list[int] = field(default_factory=list)  # of the embedding, under LoRA too
+    layer_aliases: dict[str, list[str]] = field(default_factory=dict)  # older names, for LoRA
 
     def fingerprint(self) -> str:
         """Tells a resumed run whether its start is still the same, from a sample of the weights."""
@@ -65,7 +69,14 @@ class ModelSource:
     def embedding_rows(self) -> int:
         """An adapter for a resized model brings its own embedding."""
         declared = getattr(self.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
-        return max(declared, *(shape[0] for shape in self.carried_embeddings.values()), 0)
+        sizes = [shape[0] for shape in self.carried_embeddings.values()]
+        return max([declared, *sizes, *(row + 1 for row in self.new_rows + self.carried_rows)])
+
+    @property
+    def carried_rows(self) -> list[int]:
+        """The tokens whose rows the adapter holds."""
+        rows = getattr(self.adapter_config, "trainable_token_indices", None) or []
+        return sorted(set().union(*rows.values()) if isinstance(rows, dict) else rows)
 
     @property
     def carried_embeddings(self) -> dict[str, list[int]]:
@@ -148,6 +159,7 @@ def _find(
         if saved := optional(BASE_CHANGES):
             changes = json.loads(Path(saved).read_text(encoding="utf-8"))
 
+    quantize = changes.pop("quantize", None)
     config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
     config.get_text_config().update(changes)
     changes |= extend_context(config.get_text_config(), context_length, rope_scaling)
@@ -181,4 +193,5 @@ def _find(
         generation_config,
         tokenizer,
         extras,
+        quantize,
     )

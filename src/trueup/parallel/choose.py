@@ -19,7 +19,8 @@ def make_backend(world: World, config: Config, empty_model: Any, training: bool)
     name = config.parallel.named_backend
     if name == "auto":
         count = sum(parameter.numel() for parameter in empty_model.parameters())
-        name = "ddp" if world.size == 1 or _fits(count, config, world, training) else "fsdp"
+        whole = world.size == 1 or config.quantize or _fits(count, config, world, training)
+        name = "ddp" if whole else "fsdp"
     if name == "deepspeed" and not training:  # its engine needs something to train
         name = "fsdp"
     config = config.replace({"parallel.backend": name})

@@ -52,22 +52,14 @@ class SplitLayout:
     team: Team
     tokens: int
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        scale: float,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Any) -> Tensor:
         size, (_, heads, length, _) = self.team.size, query.shape
         # Keys and values are repeated until they split evenly; failing that, heads are padded.
         most = heads // key.shape[1]
         fitting = (r for r in range(1, most) if most % r == 0 and key.shape[1] * r % size == 0)
         repeats = next(fitting, most)
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
-        output = self.inner.attend(layer, *map(self._by_heads, (query, key, value)), window, scale)
+        output = self.inner.attend(layer, *map(self._by_heads, (query, key, value)), how)
         runs = pad(output[0], (0, 0, 0, 0, 0, size * length - self.tokens)).unflatten(0, (size, -1))
         return _Exchange.apply(runs, self.team.group).transpose(0, 1).flatten(1, 2)[None, :, :heads]
 

@@ -9,6 +9,7 @@ from trueup.model.probe import TOLERANCE
 from trueup.packing import lay_out
 from trueup.records import Group
 from trueup.sampling.batched import BatchedSampler
+from trueup.sampling.regimes import ByRegime
 from trueup.sampling.request import Request, Sampler, Stop
 from trueup.sampling.stock import StockSampler
 
@@ -16,6 +17,11 @@ __all__ = ["Request", "Sampler", "Stop", "make_sampler"]
 
 
 def make_sampler(policy: Policy, stop: Stop, config: Config) -> Sampler:
+    sampler = _fastest(policy, stop, config)
+    return ByRegime(sampler, policy.rope_switch) if policy.rope_switch else sampler
+
+
+def _fastest(policy: Policy, stop: Stop, config: Config) -> Sampler:
     if policy.packed:
         gap = _gap_to_trainer(policy)
         if gap <= TOLERANCE[policy.dtype]:

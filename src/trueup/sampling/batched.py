@@ -37,7 +37,7 @@ class BatchedSampler:
             while waiting or batch.rows:
                 hidden = torch.cat(batch.decode() + batch.admit(waiting))
                 logits = (head @ hidden.T).T.contiguous()  # with few rows, the faster way round
-                extend(batch.rows, logits, request, self.stop)
+                extend(batch.rows, self.policy.shaping(logits.float()), request, self.stop)
                 batch.retire()
         return [[draft.completion for draft in samples] for samples in drafts]
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trueup.model.attention import Scoring
 from trueup.model.segments import SegmentLayout, additive_mask
 from trueup.packing import Pack
 
@@ -33,15 +34,7 @@ class KVShapes:
     def token_bytes(self) -> int:
         return sum(tensor.nbytes for kv in self.layers.values() for tensor in kv)
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        scale: float,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
         # Scores are taken in float32, as in the trainer's fused kernels. On a CPU, small 16-bit
         # products are slow, so values are float32 there too.
         self.layers[layer] = KV(key.float(), value.float() if value.is_cpu else value)
@@ -80,22 +73,14 @@ class Prefill(SegmentLayout):
             self.prompt_ends.append(places[-1][1])
         self.slots, self.tokens = torch.tensor(places, device=store.device).T
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        scale: float,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
         self.store.prompts[layer].write(
             self.slots,
             self.positions[self.tokens],
             key[:, :, self.tokens],
             value[:, :, self.tokens],
         )
-        return super().attend(layer, query, key, value, window, scale)
+        return super().attend(layer, query, key, value, how)
 
 
 class Decode:
@@ -119,15 +104,7 @@ class Decode:
         self.positions = self.prompt_lengths + self.newest
         self.masks: dict[int | None, Tensor] = {}
 
-    def attend(
-        self,
-        layer: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        window: int | None,
-        scale: float,
-    ) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
         rows, kv_heads = len(self.rows), key.shape[1]
         self.store.own[layer].write(self.rows, self.newest, key, value)
         own = KV(*(t[:rows, :, : self.own_span] for t in self.store.own[layer]))
@@ -135,9 +112,10 @@ class Decode:
             *(t[: self.slot_count, :, : self.prompt_span] for t in self.store.prompts[layer])
         )
         with torch.autocast(query.device.type, enabled=False):
-            q = (query[0].float() * scale).transpose(0, 1).unflatten(1, (kv_heads, -1))
+            q = (query[0].float() * how.scale).transpose(0, 1).unflatten(1, (kv_heads, -1))
             scores = torch.cat([self._by_prompt(q, prompt.keys.mT), q @ own.keys.mT], 3)
-            weights = scores.add_(self._mask(window)).softmax(3).to(own.values.dtype)
+            weights = how.capped(scores).add_(self._mask(how.window)).softmax(3)
+            weights = weights.to(own.values.dtype)
             on_prompt, on_own = weights.split([self.prompt_span, self.own_span], 3)
             output = self._by_prompt(on_prompt, prompt.values).add_(on_own @ own.values)
         return output.flatten(1, 2)[None].to(value.dtype)

@@ -1,7 +1,7 @@
 """What a sampler is asked for, and how a completion grows by one token."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,9 +18,18 @@ class Request:
     max_new_tokens: int
     temperature: float  # 0: greedy
     top_p: float = 1.0
-    key: tuple[int, ...] = ()  # with the prompt's and the sample's index, it fixes every draw
-    first_index: int = 0  # where these prompts are one process's share
+    key: tuple[int, ...] = ()  # with the prompt's number and the sample's, it fixes every draw
+    numbers: Sequence[int] = ()  # of the prompts, where they are part of a larger request
+    most_tokens: int | None = None  # of a prompt and its completion together
     agree: Callable[[Tensor], object] | None = None  # in lockstep: overwrites the drawn tokens
+
+    def number(self, prompt: int) -> int:
+        return self.numbers[prompt] if self.numbers else prompt
+
+    def of(self, chosen: Sequence[int]) -> "Request":
+        """Some of the prompts, with the draws that they have in the whole."""
+        prompts, numbers = [self.prompts[i] for i in chosen], [self.number(i) for i in chosen]
+        return replace(self, prompts=prompts, numbers=numbers)
 
 
 class Sampler(Protocol):
@@ -49,7 +58,10 @@ class Draft:
     def __init__(self, request: Request, prompt: int, sample: int) -> None:
         self.prompt, self.sample = prompt, sample
         self.completion = Completion([], finished=False)
-        self.random = np.random.default_rng([*request.key, request.first_index + prompt, sample])
+        self.random = np.random.default_rng([*request.key, request.number(prompt), sample])
+        self.limit = request.max_new_tokens
+        if request.most_tokens:
+            self.limit = min(self.limit, request.most_tokens - len(request.prompts[prompt]))
         self.done = False
 
 
@@ -77,7 +89,7 @@ def extend(drafts: list[Draft], logits: Tensor, request: Request, stop: Stop) ->
         completion.sampler_logprobs.append(logprob)
         completion.entropy += entropy
         completion.finished = stop(completion.ids)
-        draft.done = completion.finished or len(completion.ids) == request.max_new_tokens
+        draft.done = completion.finished or len(completion.ids) == draft.limit
 
 
 def _draw(probs: Tensor, uniform: Tensor, top_p: float) -> Tensor:

@@ -35,7 +35,7 @@ class _InShares:
 
     def sample(self, request: Request) -> list[list[Completion]]:
         def share(prompts: list[list[int]], first: int) -> list[list[Completion]]:
-            return self.sampler.sample(replace(request, prompts=prompts, first_index=first))
+            return self.sampler.sample(request.of(range(first, first + len(prompts))))
 
         with self.weights():
             return self.world.in_shares(request.prompts, share)

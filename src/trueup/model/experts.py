@@ -1,0 +1,86 @@
+"""Mixtures of experts: LoRA on their stacked weights, and the loss that balances their load."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft.tuners.lora.layer import ParamWrapper
+from torch import Tensor, nn
+
+from trueup.model.fused_lora import lora_product
+
+STACKS = ("gate_up_proj", "down_proj")
+
+
+def fuse_experts(model: Any) -> None:
+    for module in model.modules():
+        for child in module.children() if not isinstance(module, ParamWrapper) else ():
+            if type(child) is ParamWrapper and _is_plain(child.get_base_layer()):
+                child.__class__ = FusedExperts
+
+
+class FusedExperts(ParamWrapper):
+    """peft adds BA to every expert for every call, which in 16 bits rounds small updates away."""
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        experts = self.get_base_layer()
+        order = chosen.flatten().argsort(stable=True)
+        counts = chosen.flatten().bincount(minlength=len(experts.down_proj)).tolist()
+        x = hidden.to(experts.down_proj.dtype)[order // chosen.shape[1]]
+        x = self._through(
+            "down_proj", experts._apply_gate(self._through(STACKS[0], x, counts)), counts
+        )
+        by_token = x[order.argsort()].unflatten(0, (len(chosen), -1))
+        return (by_token * shares[..., None]).sum(1).to(hidden.dtype)
+
+    def _through(self, stack: str, x: Tensor, counts: list[int]) -> Tensor:
+        """The rows of `x` are sorted by expert."""
+        weights, wrapper = getattr(self.get_base_layer(), stack), self
+        while isinstance(wrapper, ParamWrapper) and wrapper.parameter_name != stack:
+            wrapper = wrapper.base_layer
+        used = [(expert, rows) for expert, rows in enumerate(x.split(counts)) if len(rows)]
+        if not isinstance(wrapper, ParamWrapper):
+            return torch.cat([nn.functional.linear(rows, weights[e]) for e, rows in used])
+        (name,) = wrapper.active_adapters
+        a = wrapper.lora_A[name].weight.unflatten(0, (len(weights), -1)).unbind(0)
+        b = wrapper.lora_B[name].weight.unflatten(1, (-1, len(weights))).unbind(2)
+        scale = wrapper.scaling[name]
+        return torch.cat(
+            [lora_product(rows, weights[e], None, a[e], b[e], scale) for e, rows in used]
+        )
+
+
+def routers_of(model: Any) -> list[nn.Module]:
+    return [
+        m for m in model.modules() if type(m).__name__.endswith("Router") and hasattr(m, "top_k")
+    ]
+
+
+@contextmanager
+def watched_routing(model: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """For each call of a router: the mean probability of each expert, and its count of tokens."""
+    seen = []
+
+    def watch(router: Any, _inputs: Any, output: tuple[Tensor, ...]) -> None:
+        probabilities = output[0].flatten(0, -2).float().softmax(1)
+        picks = probabilities.detach().topk(router.top_k).indices.flatten()
+        seen.append((probabilities, picks.bincount(minlength=probabilities.shape[1])))
+
+    with ExitStack() as hooks:
+        for router in routers_of(model):
+            hooks.enter_context(router.register_forward_hook(watch))
+        yield seen
+
+
+def imbalance(routing: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Switch Transformer's loss over all layers, as transformers has it: top_k when even."""
+    probabilities = torch.cat([part for part, _ in routing])
+    shares = torch.stack([counts for _, counts in routing]).sum(0) / len(probabilities)
+    return len(shares) * (shares * probabilities.mean(0)).sum()
+
+
+def _is_plain(experts: Any) -> bool:
+    unusual = ("is_transposed", "has_bias", "has_post_expert_norm")
+    has_all = all(hasattr(experts, name) for name in (*STACKS, "_apply_gate"))
+    return has_all and not any(getattr(experts, name, False) for name in unusual)

@@ -1,0 +1,84 @@
+"""QLoRA: the frozen base's linear layers in 4 or 8 bits, through bitsandbytes."""
+
+import logging
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+
+from trueup.config import Config
+from trueup.errors import UserError, warn
+from trueup.model.source import ModelSource
+
+SPARED = ["lm_head", "embed_out", "score", "gate", "router", "shared_expert_gate"]
+
+
+def settle_quantize(config: Config, source: ModelSource, training: bool) -> str | None:
+    """For a config whose `lora` is settled. An adapter's own way stands in for the default."""
+    asked = config.quantize if "quantize" in config.model_fields_set else source.quantize
+    if shipped := shipped_quantization(source):
+        if config.quantize not in (None, shipped):
+            raise UserError(f"quantize: {source.base} is already quantized, as {shipped}.")
+        asked = shipped
+    if asked and not find_spec("bitsandbytes"):
+        raise UserError("quantize needs bitsandbytes: pip install 'bitsandbytes>=0.48'")
+    source.quantize = asked
+    if training and not config.lora:
+        if config.quantize:
+            raise UserError(
+                "quantize freezes the model's weights, so it needs lora. Set lora=true."
+            )
+        return None  # what it starts from is turned back into floats
+    if asked and config.parallel.named_backend not in ("auto", "ddp"):
+        raise UserError(
+            "quantize: quantized weights cannot be sharded or offloaded. "
+            "Use parallel.backend=ddp, or set quantize=null."
+        )
+    return asked
+
+
+def shipped_quantization(source: ModelSource) -> str | None:
+    if not (shipped := getattr(source.config, "quantization_config", None)):
+        return None
+    if (method := shipped.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        raise UserError(
+            f"model: {source.base} is quantized with {method}, which cannot be trained. "
+            "Use its unquantized weights, with quantize=nf4 to save memory."
+        )
+    return str(shipped.get("bnb_4bit_quant_type", "fp4")) if shipped["load_in_4bit"] else "int8"
+
+
+def loading_options(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
+    if shipped_quantization(source) or not source.quantize:
+        return {}
+    # Outliers are found over all tokens of a call, which would tie a row's result to its pack.
+    bits: dict[str, Any] = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
+    if source.quantize != "int8":
+        bits = {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}
+        bits |= {"bnb_4bit_quant_type": source.quantize, "bnb_4bit_compute_dtype": dtype}
+    return {"quantization_config": BitsAndBytesConfig(llm_int8_skip_modules=SPARED, **bits)}
+
+
+def is_quantized(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None
+
+
+def in_floats(model: Any) -> Any:
+    """With the values that the quantized weights stand for, which an adapter was trained on."""
+    if is_quantized(model):
+        model.dequantize(torch.float32)
+    return model
+
+
+def prepare_quantized(model: Any, dtype: torch.dtype) -> None:
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # int8 warns of every cast
+    for module in model.modules():
+        if hasattr(module, "compute_type_is_set"):
+            module.compute_dtype = dtype
+            # Or a pass without gradients would repack the weights, for good, for inference.
+            module.support_avx512bf16_for_cpu = False
+    if any(
+        parameter.ndim == 3 and "experts" in name for name, parameter in model.named_parameters()
+    ):
+        warn("quantize leaves this model's experts as they are, so it saves little memory.")
