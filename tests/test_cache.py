@@ -286,11 +286,11 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached(load, save, cache):
 
 
 def test_bad_rows_stop_a_large_file_early(load, save, cache, small_chunks):
-    with pytest.raises(UserError, match=r"(?s)line 2: .*line 6: [^\n]*\n.* has 7 bad rows in all"):
+    with pytest.raises(UserError, match=r"(?s)line 2: .*line 58: .* has 7 bad among its 58 rows"):
         load(save([ROWS[0], *[{}] * 6, *ROWS, {}]))
     path = save([ROWS[0], {}, *ROWS * 9])
     path.write_text(path.read_text() + "This is never reached.")
-    with pytest.raises(UserError, match=r"(?s)line 2: .*checked up to row 164, with 1 bad so far"):
+    with pytest.raises(UserError, match=r"(?s)line 2: .*has 1 bad among the first 164 rows"):
         load(path)
     assert not builds(cache)
     assert not multiprocessing.active_children()

@@ -2,11 +2,12 @@
 
 import codecs
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     BeforeValidator,
     Field,
+    PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
@@ -16,18 +17,32 @@ from trueup.config.fields import Auto, Section, Text
 
 Column = Literal[
     "messages", "prompt", "completion", "text", "system", "tools", "answer",
-    "chosen", "rejected", "ranked", "label",
+    "chosen", "rejected", "ranked", "label", "input", "history", "reasoning", "input_ids", "labels",
 ]  # fmt: skip
+Tag = Literal["role", "content", "user", "assistant", "system", "tool", "tool_call"]
+HOLDOUT = "holdout"  # the name of the held-out rows, where there are other evaluation sets
 
 
 class Source(Section):
     """A file, folder or hub dataset; or, from Python, the rows themselves."""
 
     path: Text | None = None
+    """A file, a folder or a hub id."""
     subset: Text | None = None
+    """A hub dataset's configuration."""
     split: Text | None = None
+    """A hub dataset's split: `train`; for `data.eval`, `validation`, `test`, `dev` or `eval`."""
     limit: PositiveInt | None = None
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None  # of an evaluation set
+    """Reads only the first rows, bad ones included. It overrides `data.limit`."""
+    weight: PositiveFloat | None = None
+    """This source's share of each epoch, against the other weights: 3 and 1 give 75% and 25%.
+    An epoch has as many rows as the sources together. Give every source a weight, or none."""
+    columns: dict[Column, Text | None] = {}
+    """`{ours: theirs}` for this source, over `data.columns`."""
+    tags: dict[Tag, Text] = {}
+    """`{ours: theirs}` for this source, over `data.tags`."""
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """Names an evaluation set. `data.eval: {name: source, ...}` is short for it."""
     rows: Any = Field(default=None, exclude=True, repr=False)
 
     @model_validator(mode="before")
@@ -59,7 +74,8 @@ def _as_sources(value: Any) -> Any:
 
 
 def _no_row_keys(item: dict[str, Any]) -> bool:
-    return not item.keys() & {"messages", "prompt", "question", "problem", "text"}
+    others = {"conversations", "instruction", "question", "problem"}
+    return not item.keys() & {*get_args(Column), *others}
 
 
 Sources = Annotated[list[Source], BeforeValidator(_as_sources)]
@@ -67,22 +83,62 @@ Sources = Annotated[list[Source], BeforeValidator(_as_sources)]
 
 class Data(Section):
     train: Sources = []
+    """A file, folder or hub id; a mapping with `path` and the keys below; or a list of these."""
     eval: Sources = []
-    columns: dict[Column, Text] = {}
+    """The rows to evaluate on, given as `data.train` is."""
+    holdout: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
+    """A fraction below 1, or a count, of the rows of `data.train`. They are picked by `seed`,
+    evaluated on, and never trained on."""
+    limit: PositiveInt | None = None
+    """Reads only the first rows of each source, for training and evaluation alike."""
+    columns: dict[Column, Text | None] = {}
+    """`{ours: theirs}`, where names are not recognised. `null` ignores a column that would be."""
+    tags: dict[Tag, Text] = {}
+    """`{ours: theirs}`, for a message's keys and roles, where they are not recognised."""
     system: Text | None = None
+    """The system prompt of rows that have none."""
     prompt_template: Text | None = None
+    """Such as `Solve: {prompt}`. Any column can be named in braces."""
     chat: Auto | bool = "auto"
+    """Whether text prompts go through the chat template. `auto`: if the model has one."""
     encoding: str = "utf-8-sig"
+    """Of the files. The default is UTF-8, with or without a BOM."""
     max_length: Annotated[int, Field(ge=2)] | None = None
+    """Tokens of a row; in RL, with `rollout.max_new_tokens`. The default is the context length."""
     overlong: Literal["error", "drop", "truncate"] = "error"
+    """What happens to rows over `data.max_length`."""
+    bad_rows: Literal["error", "skip"] = "error"
+    """What happens to rows that cannot be used. Skipped rows are counted and reported."""
     shuffle: bool = True
+    """Gives each epoch an order of its own, fixed by `seed`."""
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval or self.holdout)
 
     @field_validator("train")
     @classmethod
-    def _unnamed(cls, sources: list[Source]) -> list[Source]:
+    def _training_sources(cls, sources: list[Source]) -> list[Source]:
         if any(source.name for source in sources):
             raise ValueError("takes a path, or a list of them; only evaluation sets have names")
+        if 0 < sum(source.weight is not None for source in sources) < len(sources):
+            raise ValueError("a weight is a share of the mix, so give every source one, or none")
         return sources
+
+    @field_validator("eval")
+    @classmethod
+    def _unweighted(cls, sources: list[Source]) -> list[Source]:
+        if any(source.weight for source in sources):
+            raise ValueError("every row is evaluated once, so only data.train takes a weight")
+        return sources
+
+    @model_validator(mode="after")
+    def _holdout_has_rows_and_a_name(self) -> "Data":
+        if self.holdout and not self.train:
+            raise ValueError("data.holdout takes its rows from data.train, which is not set")
+        if self.holdout and any(source.name == HOLDOUT for source in self.eval):
+            raise ValueError(f"data.holdout is evaluated as {HOLDOUT}, so rename that set")
+        return self
 
     @field_validator("encoding")
     @classmethod

@@ -10,7 +10,7 @@ from trueup.records import Group
 
 
 class Batches:
-    """Every row once an epoch. An epoch's last batch may be smaller."""
+    """Every row once an epoch, unless the sources have weights. Its last batch may be smaller."""
 
     def __init__(self, groups: Dataset, config: Config) -> None:
         self.groups, self.size = groups, config.train.batch_size
@@ -25,8 +25,8 @@ class Batches:
 
     def __next__(self) -> list[Group]:
         epoch, batch = divmod(self.drawn, self.per_epoch)
-        if self.shuffle and epoch != self._order_epoch:
-            self._order = np.random.default_rng([self.seed, epoch]).permutation(len(self.groups))
+        if epoch != self._order_epoch:
+            self._order = self._order_of(epoch)
             self._order_epoch = epoch
         self.drawn += 1
         return [self.groups[i] for i in self._order[batch * self.size : (batch + 1) * self.size]]
@@ -38,3 +38,23 @@ class Batches:
     def fingerprint(self) -> str:
         """Tells a resumed run whether its data is still the same."""
         return self.groups.fingerprint
+
+    def _order_of(self, epoch: int) -> range | np.ndarray:
+        if not any(part.per_epoch for part in self.groups.parts):
+            return self._one_pass(len(self.groups), epoch)
+        # Each source goes on where the last epoch left it, and is spread evenly over this one.
+        rows, places, start = [], [], 0
+        for number, part in enumerate(self.groups.parts, 1):
+            count = part.per_epoch or 0
+            first, offset = divmod(epoch * count, len(part))
+            passes = range(first, first + math.ceil((offset + count) / len(part)))
+            stream = np.concatenate([self._one_pass(len(part), n, number) for n in passes])
+            rows.append(start + stream[offset : offset + count])
+            places.append((np.arange(count) + 0.5) / count)
+            start += len(part)
+        return np.concatenate(rows)[np.argsort(np.concatenate(places), kind="stable")]
+
+    def _one_pass(self, rows: int, *stream: int) -> range | np.ndarray:
+        if not self.shuffle:
+            return range(rows)
+        return np.random.default_rng([self.seed, *stream]).permutation(rows)

@@ -5,20 +5,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trueup.config import Config
+from trueup.data.bad_rows import BadRows
 from trueup.data.groups import OPENS_REASONING, encode_row, read_rows
 from trueup.data.lengths import length_of, shorten
-from trueup.data.rows import BadRow
 from trueup.data.sources import Records
 from trueup.data.summary import Summary
 from trueup.data.template import Template
+from trueup.data.values import TOO_DEEP, BadFile, BadRow, check_size
 from trueup.records import Completion, Group, Row
 
 
 @dataclass
 class Chunk:
-    records: int
     lines: list[bytes] = field(default_factory=list)  # one for each group that is kept
-    problems: list[str] = field(default_factory=list)
     summary: Summary = field(default_factory=Summary)
 
 
@@ -33,7 +32,8 @@ class Codec:
 
     def settings(self) -> dict[str, Any]:
         """All that a line depends on besides the records. An unknown data setting counts."""
-        config, unused = self.config, {"train", "eval", "shuffle", "max_length", "overlong"}
+        config = self.config
+        unused = {"train", "eval", "holdout", "shuffle", "max_length", "overlong", "bad_rows"}
         return {
             "template": self.template.identity,
             "method": ["rl", config.rollout.max_new_tokens] if config.is_rl else config.method,
@@ -44,19 +44,21 @@ class Codec:
         }
 
     def encode(self, tickets: list[tuple[str, Any]]) -> Chunk:
-        chunk = Chunk(len(tickets))
+        chunk = Chunk(summary=Summary(records=len(tickets)))
         for origin, ticket in tickets:
             try:
-                for index, row in enumerate(self._rows(origin, ticket)):
-                    if group := self._fitted(row, chunk.summary):
-                        chunk.lines.append(_line(group, row, ticket, index))
+                own = self._encode_record(origin, ticket)
             except (BadRow, RecursionError) as problem:
-                chunk.problems.append(f"{origin}: {str(problem).rstrip('.')}.")
+                cause = str(problem) if isinstance(problem, BadRow) else TOO_DEEP
+                chunk.summary.bad.extend(BadRows.one(origin, cause, isinstance(problem, BadFile)))
+            else:
+                chunk.lines += own.lines
+                chunk.summary.extend(own.summary)
         return chunk
 
     def decode(self, line: bytes) -> Group:
         origin, ticket, index, opens_reasoning, prompt, replies = json.loads(line)
-        row = self._rows(origin, ticket)[index]
+        row = self._rows(origin, self.records.record(ticket))[index]
         if opens_reasoning:
             row.columns[OPENS_REASONING] = True
         completions = [
@@ -65,8 +67,20 @@ class Codec:
         ]
         return Group(prompt, completions, row)
 
-    def _rows(self, origin: str, ticket: Any) -> list[Row]:
-        return read_rows(origin, self.records.record(ticket), self.config, self.template.is_chat)
+    def _encode_record(self, origin: str, ticket: Any) -> Chunk:
+        """Apart from the other records, since a bad one must leave nothing of itself."""
+        if isinstance(ticket, BadRow):
+            raise ticket
+        check_size(record := self.records.record(ticket))
+        own = Chunk()
+        for index, row in enumerate(self._rows(origin, record)):
+            if group := self._fitted(row, own.summary):
+                own.lines.append(_line(group, row, ticket, index))
+        own.summary.second_sides = len(own.lines[1:])
+        return own
+
+    def _rows(self, origin: str, record: Any) -> list[Row]:
+        return read_rows(origin, record, self.config, self.template.is_chat)
 
     def _fitted(self, row: Row, summary: Summary) -> Group | None:
         """The row's group as it is trained, if it is. `summary` learns of it either way."""

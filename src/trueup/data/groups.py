@@ -4,18 +4,27 @@ from dataclasses import replace
 from typing import Any
 
 from trueup.config import Config
+from trueup.data.columns import our_columns
+from trueup.data.messages import as_messages
 from trueup.data.preferences import read_preferences
-from trueup.data.rows import BadRow, as_messages, read_row
+from trueup.data.rows import read_row
 from trueup.data.template import Template
+from trueup.data.token_rows import TokenRow, read_tokens
+from trueup.data.values import BadRow
 from trueup.records import Completion, Content, Group, Row, common_prefix
 
 OPENS_REASONING = "opens_reasoning"  # the one column that comes from the tokens
 
 
 def read_rows(origin: str, record: Any, config: Config, has_template: bool) -> list[Row]:
+    ours = our_columns(record, config.data)
+    if "input_ids" in ours and config.method == "sft":
+        return [read_tokens(origin, record, ours, config.data)]
+    if "input_ids" in ours and not ours.keys() & {"messages", "prompt", "chosen", "ranked"}:
+        raise BadRow(f"it is already tokens, which sft can train on, but not {config.method}")
     if config.method in ("reward", "dpo", "kto"):
-        return read_preferences(origin, record, config, has_template)
-    row = read_row(origin, record, config.data, has_template, config.is_rl)
+        return read_preferences(origin, record, ours, config, has_template)
+    row = read_row(origin, record, ours, config.data, has_template, config.is_rl)
     if config.is_rl and isinstance(row.prompt, list) and isinstance(row.reply, list):
         # The model writes a conversation's last turn.
         messages = row.prompt + row.reply
@@ -61,7 +70,11 @@ def scored_group(row: Row | None, sequences: list[list[int]]) -> Group:
 
 def _trained_sequences(row: Row, reply: Content | None, template: Template) -> list[Completion]:
     prompt = row.prompt
-    if isinstance(prompt, str) and isinstance(reply, str) and not (prompt and template.is_chat):
+    if isinstance(row, TokenRow):
+        if (top := max(row.ids, default=0)) >= (size := template.vocabulary_size):
+            raise BadRow(f"input_ids has {top}, but the model's tokenizer has {size:,} tokens")
+        sequences = [Completion(row.ids, row.trained)]
+    elif isinstance(prompt, str) and isinstance(reply, str) and not (prompt and template.is_chat):
         sequences = [template.plain_sequence(prompt, reply)]
     else:
         opening = as_messages(prompt, "user")

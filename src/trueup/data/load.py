@@ -1,45 +1,94 @@
-"""Turns a data setting into a dataset, encoding each source that the cache does not have."""
+"""Turns the data settings into datasets, encoding each source that the cache does not have."""
 
 import io
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
-from contextlib import closing
-from itertools import islice
-from typing import BinaryIO
+from contextlib import closing, contextmanager
+from typing import Any, BinaryIO
 
 from trueup.config import Config
-from trueup.config.data import Source
+from trueup.config.data import HOLDOUT, Source
 from trueup.data.cache import cached
-from trueup.data.codec import Chunk, Codec
+from trueup.data.codec import Codec
+from trueup.data.columns import check_prompt_template
 from trueup.data.dataset import Dataset, Part
 from trueup.data.lengths import report_overlong, settle_max_length
-from trueup.data.rows import check_prompt_template
+from trueup.data.mixing import hold_out, weigh
 from trueup.data.sources import open_source
 from trueup.data.store import Store, write_store
 from trueup.data.summary import Summary
 from trueup.data.template import Template
 from trueup.data.workers import map_in_order
-from trueup.errors import UserError, first_line, note
+from trueup.errors import UserError, first_line, note, warn
 
 CHUNK_RECORDS = 250
-RECORDS_BETWEEN_NOTES = 400 * CHUNK_RECORDS
+CHUNK_CHARACTERS = 2**22  # so that long rows do not fill the memory
+RECORDS_BETWEEN_NOTES = 100_000
 CHUNKS_AFTER_A_BAD_ROW = 40  # enough to list a small file's mistakes together
-BAD_ROWS_SHOWN = 5
+
+
+def load_data(
+    config: Config, template: Template, context_length: int, training: bool
+) -> tuple[Dataset, dict[str, Dataset]]:
+    """The rows to train on, and each evaluation set by its name, which may be empty.
+
+    One UserError has the problems of all the sources.
+    """
+    data, train, sets = config.data, Dataset(), {}
+    problems: list[str] = []
+    if training or data.holdout:
+        with _gathered(problems):
+            train = load_groups(data.train, "data.train", template, config, context_length)
+            if data.holdout:
+                train, sets[HOLDOUT if data.eval else ""] = hold_out(train, config)
+            train = weigh(train, config) if training else Dataset()
+    for name in dict.fromkeys(source.name for source in data.eval):
+        with _gathered(problems):
+            sources = [source for source in data.eval if source.name == name]
+            sets[name or ""] = load_groups(sources, "data.eval", template, config, context_length)
+    _raise_all(problems)
+    return train, sets
 
 
 def load_groups(
     sources: list[Source], setting: str, template: Template, config: Config, context_length: int
 ) -> Dataset:
-    check_prompt_template(config.data)
+    """The sources of one dataset, end to end."""
     if config.data.chat is True and not template.is_chat:
         raise UserError("data.chat is true, but the model has no chat template.")
     parts, limit = [], settle_max_length(config, context_length)
+    problems: list[str] = []
     for source in sources:
-        codec = Codec(open_source(source, setting, config.data.encoding), template, config, limit)
-        parts.append(_load_part(codec, f"{setting}: {source.path or 'the list'}"))
+        with _gathered(problems):
+            own = config.replace(
+                {
+                    "data.columns": config.data.columns | source.columns,
+                    "data.tags": config.data.tags | source.tags,
+                    "data.limit": source.limit or config.data.limit,
+                }
+            )
+            check_prompt_template(own.data)
+            source = source.model_copy(update={"limit": own.data.limit})
+            codec = Codec(open_source(source, setting, own.data.encoding), template, own, limit)
+            parts.append(_load_part(codec, f"{setting}: {source.path or 'the list'}"))
     dataset = Dataset(parts)
-    report_overlong(dataset.summary, setting, config, context_length)
+    with _gathered(problems):
+        report_overlong(dataset.summary, setting, config, context_length)
+    _raise_all(problems)
     return dataset
+
+
+@contextmanager
+def _gathered(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        problems.append(str(error))
+
+
+def _raise_all(problems: list[str]) -> None:
+    if problems:
+        raise UserError("\n".join(dict.fromkeys(problems)))
 
 
 def _load_part(codec: Codec, name: str) -> Part:
@@ -53,41 +102,73 @@ def _load_part(codec: Codec, name: str) -> Part:
         return summary
 
     if identity is not None:
-        return Part(*cached([identity, codec.settings()], build), codec.decode)
-    summary = build(memory := io.BytesIO())
-    return Part(Store(memory.getvalue()), summary, codec.decode)
+        store, summary = cached([identity, codec.settings()], build)
+    else:
+        summary = build(memory := io.BytesIO())
+        store = Store(memory.getvalue())
+    _report(summary, name, codec.config)
+    return Part(name, store, summary, codec.decode)
 
 
 def _lines(codec: Codec, name: str, summary: Summary) -> Iterator[bytes]:
     """The source's lines in order, each of them added to `summary`."""
-    tickets, done = codec.records.tickets(), 0
-    tasks = iter(lambda: list(islice(tickets, CHUNK_RECORDS)), [])
+    skips, chunks_left = codec.config.data.bad_rows == "skip", CHUNKS_AFTER_A_BAD_ROW
     try:
-        with closing(map_in_order(codec.encode, tasks)) as chunks:
+        with closing(map_in_order(codec.encode, _tasks(codec.records.tickets()))) as chunks:
             for chunk in chunks:
-                if chunk.problems:
-                    raise _bad_rows(name, done, chunk, chunks)
+                if summary.bad.unreadable or (summary.bad.count and not skips):
+                    if not chunks_left:
+                        raise _refusal(summary, name, "the first ")
+                    chunks_left -= 1
                 summary.extend(chunk.summary)
                 yield from chunk.lines
-                done += chunk.records
-                if done % RECORDS_BETWEEN_NOTES == 0:
-                    note(f"{name}: {done:,} rows tokenised.")
+                if (
+                    summary.records % RECORDS_BETWEEN_NOTES
+                    < chunk.summary.records
+                    < summary.records
+                ):
+                    note(f"{name}: {summary.records:,} rows tokenised.")
     except BrokenExecutor:
         raise UserError(f"{name} was not tokenised: a worker died. Memory may be short.") from None
     except OSError as error:  # which the cache would take for its own
         raise UserError(f"{name} was not tokenised: {first_line(error)}.") from error
-    if not done:
+    if not summary.records:
         raise UserError(f"{name} has no rows.")
+    _refuse_bad_rows(summary, name, codec.config)
 
 
-def _bad_rows(name: str, done: int, first: Chunk, rest: Iterator[Chunk]) -> UserError:
-    problems, done = first.problems, done + first.records
-    for chunk in islice(rest, CHUNKS_AFTER_A_BAD_ROW):
-        problems += chunk.problems
-        done += chunk.records
-    shown = problems[:BAD_ROWS_SHOWN]
-    if next(rest, None):
-        shown.append(f"{name} was checked up to row {done:,}, with {len(problems):,} bad so far.")
-    elif len(problems) > BAD_ROWS_SHOWN:
-        shown.append(f"{name} has {len(problems)} bad rows in all.")
-    return UserError("\n".join(shown))
+def _tasks(tickets: Iterator[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]]:
+    task, characters = [], 0
+    for origin, ticket in tickets:
+        task.append((origin, ticket))
+        characters += len(ticket) if isinstance(ticket, str) else 0
+        if len(task) == CHUNK_RECORDS or characters >= CHUNK_CHARACTERS:
+            yield task
+            task, characters = [], 0
+    if task:
+        yield task
+
+
+def _report(rows: Summary, name: str, config: Config) -> None:
+    """At every start, whether or not the cache had the source."""
+    _refuse_bad_rows(rows, name, config)
+    if rows.records == config.data.limit:
+        note(f"{name} is limited to {rows.records:,} rows. Any later ones were not read.")
+    if bad := rows.bad.count:
+        warn("\n".join([f"{name}: skipped {bad:,} of {rows.records:,} rows.", *rows.bad.lines()]))
+    for remark, (count, origin) in rows.remarks.items():
+        warn(f"{name}: in {count:,} of {rows.records:,} rows, {remark}. The first is {origin}.")
+
+
+def _refuse_bad_rows(rows: Summary, name: str, config: Config) -> None:
+    can_skip = config.data.bad_rows == "skip" and rows.bad.count < rows.records
+    if rows.bad.unreadable or (rows.bad.count and not can_skip):
+        raise _refusal(rows, name, "its ")
+
+
+def _refusal(rows: Summary, name: str, which: str) -> UserError:
+    lines, bad = rows.bad.lines(), rows.bad.count
+    if not rows.bad.unreadable:
+        fix = " Mend them, or set data.bad_rows=skip." if bad < rows.records else ""
+        lines.append(f"{name} has {bad:,} bad among {which}{rows.records:,} rows.{fix}")
+    return UserError("\n".join(lines))

@@ -5,29 +5,32 @@ from dataclasses import replace
 from typing import Any
 
 from trueup.config import Config
-from trueup.data.rows import BadRow, as_messages, column_hint, our_columns, read_content, read_row
+from trueup.config.data import Data
+from trueup.data.columns import column_hint
+from trueup.data.messages import as_messages, read_content
+from trueup.data.rows import Columns, earlier_turns, ranked_output, read_prompt, read_row
+from trueup.data.values import BadRow, from_json
 from trueup.records import Content, Row
 
 LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
-def read_preferences(origin: str, record: Any, config: Config, has_template: bool) -> list[Row]:
+def read_preferences(
+    origin: str, record: Columns, ours: Columns, config: Config, has_template: bool
+) -> list[Row]:
     """One row; for KTO, a pair makes two."""
-    is_kto = config.method == "kto"
-    ours = our_columns(record, config.data) if isinstance(record, dict) else None
-    if ours is None or (is_kto and "label" in ours):
-        row = read_row(origin, record, config.data, has_template, is_rl=False)
-        return [_labelled(row, (ours or {})["label"])]
+    is_kto, settings = config.method == "kto", config.data
+    if is_kto and "label" in ours:
+        row = read_row(origin, record, ours, settings, has_template, is_rl=False)
+        return [_labelled(row, ours["label"])]
 
-    prompt, replies = _prompt_and_replies(ours, record, "label" if is_kto else "chosen")
-    settings = config.data.model_copy(update={"columns": {"prompt": "prompt"}})
-    shared = record | {name: ours.get(name) for name in ("system", "tools")}
-    best, *others = (
-        read_row(
-            origin, shared | {"prompt": prompt, "completion": r}, settings, has_template, False
-        )
-        for r in replies
-    )
+    prompt, replies = _prompt_and_replies(ours, record, settings, "label" if is_kto else "chosen")
+    if earlier := earlier_turns(ours, settings):
+        prompt = earlier + as_messages(prompt, "user")
+    shared = {name: ours[name] for name in ("system", "tools", "reasoning") if name in ours}
+    settings = settings.model_copy(update={"tags": {}})  # the messages have been read
+    sides = (shared | {"prompt": prompt, "completion": reply} for reply in replies)
+    best, *others = (read_row(origin, record, s, settings, has_template, False) for s in sides)
     if not is_kto:
         return [replace(best, worse_replies=[other.reply or "" for other in others])]
     if len(others) > 1:
@@ -45,25 +48,24 @@ def _labelled(row: Row, label: Any) -> Row:
 
 
 def _prompt_and_replies(
-    ours: dict[str, Any], record: dict[str, Any], wanted: str
+    ours: Columns, record: Columns, settings: Data, wanted: str
 ) -> tuple[Content, list[Content]]:
     if "chosen" in ours and "rejected" in ours:
-        replies = [read_content(ours[name], name) for name in ("chosen", "rejected")]
-    elif isinstance(ours.get("ranked"), list) and len(ours["ranked"]) > 1:
-        replies = [read_content(reply, "a ranked reply") for reply in ours["ranked"]]
+        replies = [read_content(ours[name], name, settings.tags) for name in ("chosen", "rejected")]
+    elif len(ranked := _ranked(ours)) > 1:
+        replies = [read_content(reply, "a ranked reply", settings.tags) for reply in ranked]
     else:
         raise BadRow(
             "it needs chosen and rejected, or a ranked list of two or more, or in KTO a label. "
             + column_hint(record, wanted)
         )
-    given = ours.get("messages", ours.get("prompt"))
     conversations = [reply for reply in replies if isinstance(reply, list)]
     if any(messages and messages[0]["role"] != "assistant" for messages in conversations):
         return _split_conversations([as_messages(reply, "assistant") for reply in replies])
-    if given is not None:
+    if ours.keys() & {"messages", "prompt", "input"}:
         if conversations:
             replies = [as_messages(reply, "assistant") for reply in replies]
-        return read_content(given, "prompt"), replies
+        return read_prompt(ours, settings), replies
     if conversations:
         raise BadRow(f"there is no prompt. {column_hint(record, 'prompt')}")
     texts = [str(reply) for reply in replies]
@@ -72,6 +74,11 @@ def _prompt_and_replies(
     if not prompt.strip():
         raise BadRow(f"the replies have no common beginning. {column_hint(record, 'prompt')}")
     return prompt, [text[len(prompt) :] for text in texts]
+
+
+def _ranked(ours: Columns) -> list[Any]:
+    ranked = from_json(ours.get("ranked"), "ranked")
+    return ranked if isinstance(ranked, list) else ranked_output(ours)
 
 
 def _split_conversations(conversations: list[list[Any]]) -> tuple[Content, list[Content]]:

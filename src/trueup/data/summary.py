@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 
+from trueup.data.bad_rows import BadRows
 from trueup.records import Group, Row
 
 # The rows' hashes are the digits of one number, so that it is the same however they are split.
@@ -13,7 +14,12 @@ BASE, MODULUS = 3**160, 2**255 - 19
 
 @dataclass
 class Summary:
+    records: int = 0  # that were read, good or bad
+    bad: BadRows = field(default_factory=BadRows)
+    remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # a count, the first origin
+
     kept: int = 0
+    second_sides: int = 0  # groups that come from the same record as the one before
     longest: int = 0
     last_tokens: set[int] = field(default_factory=set)
     columns: dict[str, None] = field(default_factory=dict)  # a set that keeps its order
@@ -44,7 +50,13 @@ class Summary:
         if later.most_overlong > self.most_overlong:
             self.most_overlong = later.most_overlong
             self.most_overlong_origin = later.most_overlong_origin
+        self.records += later.records
+        self.bad.extend(later.bad)
+        for remark, (count, origin) in later.remarks.items():
+            before, first = self.remarks.get(remark, (0, origin))
+            self.remarks[remark] = (before + count, first)
         self.kept += later.kept
+        self.second_sides += later.second_sides
         self.overlong += later.overlong
         self.dropped += later.dropped
         self.longest = max(self.longest, later.longest)
@@ -53,12 +65,13 @@ class Summary:
         self.digest = (self.digest * pow(BASE, later.kept, MODULUS) + later.digest) % MODULUS
 
     def to_json(self) -> str:
-        return json.dumps(vars(self), default=sorted)
+        return json.dumps(asdict(self), default=sorted)
 
     @classmethod
     def from_json(cls, text: str) -> "Summary":
         fields = json.loads(text)
-        return cls(**fields | {"last_tokens": set(fields["last_tokens"])})
+        rebuilt = {"last_tokens": set(fields["last_tokens"]), "bad": BadRows(**fields["bad"])}
+        return cls(**fields | rebuilt)
 
 
 def _digest(row: Row) -> int:

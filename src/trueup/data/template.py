@@ -12,7 +12,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from trueup.data.digests import digest_of_file
-from trueup.data.rows import BadRow, as_messages
+from trueup.data.messages import as_messages
+from trueup.data.values import BadRow
 from trueup.errors import first_line
 from trueup.records import Completion, Content, Message
 
@@ -49,6 +50,10 @@ class Template:
             "date": is_dated and date.today().isoformat(),
             "stops": [self.end_of_turn, sorted(self.stop_ids)],
         }
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return int(max(self.tokenizer.get_vocab().values())) + 1
 
     def chat_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
         self._refuse_what_is_lost(messages, tools)

@@ -1,0 +1,121 @@
+"""Finds our columns among a record's own, and fills `data.prompt_template` from them."""
+
+import re
+from typing import Any
+
+from trueup.config.data import Data
+from trueup.data.values import BadRow, as_text, fold_keys, is_blank
+from trueup.errors import UserError, suggest
+
+# For each of our columns, the names that it is recognised under, in order of preference.
+NAMES = {
+    "input_ids": ("input_ids",),
+    "messages": ("messages", "conversations", "conversation"),
+    "prompt": ("prompt", "instruction", "question", "problem"),
+    "text": ("text",),
+    "input": ("input", "context"),
+    "history": ("history",),
+    "completion": ("completion", "response", "output", "solution", "answer"),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "answer": ("answer", "ground_truth", "solution"),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
+    "ranked": ("ranked", "completions", "responses"),
+    "label": ("label", "kto_tag"),
+    "labels": ("labels",),
+}
+SHAPES = ("input_ids", "messages", "prompt", "text")  # to name one is to rule the others out
+PLACEHOLDER = re.compile(r"\{(\{\w*\})\}|(?<!\\boxed)\{([^\W\d]\w*)\}")  # {{text}} or {column}
+
+
+def our_columns(record: Any, settings: Data) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise BadRow(f"a row should be an object with named columns, not {record!r:.40}")
+    cells = fold_keys(record) | record
+    found = _find(cells, record, settings)
+    # Alpaca's input follows its instruction, unless the user's template places it.
+    placed = {name.lower() for name in placeholders(settings)}
+    if "input" in found and "input" not in settings.columns:
+        if found["input"] == "input" and not (found.keys() & SHAPES or "input" in placed):
+            found["prompt"] = found.pop("input")
+        elif found.get("prompt", "").lower() != "instruction" or found["input"] in placed:
+            del found["input"]
+    ours = {name: cells[key] for name, key in found.items()}
+    kept_blank = ("prompt", "completion", "text", "answer", "chosen", "rejected", "label")
+    return {
+        name: value
+        for name, value in ours.items()
+        if value is not None and (name in kept_blank or not is_blank(value))
+    }
+
+
+def _find(cells: dict[str, Any], record: dict[str, Any], settings: Data) -> dict[str, str]:
+    """For each of our columns that is there, its key in `cells`."""
+    found: dict[str, str] = {}
+    name: str
+    for name, theirs in settings.columns.items():
+        if theirs is None:
+            continue
+        found[name] = theirs if theirs in cells else theirs.lower()
+        if found[name] not in cells and name not in ("input", "history", "system", "tools"):
+            raise BadRow(
+                f"there is no column {theirs}, which data.columns names. {suggest(theirs, record)}"
+            )
+    taken = {key.lower() for name, key in found.items() if name not in ("answer", "completion")}
+    ruled_out = {*settings.columns, *(SHAPES if found.keys() & SHAPES else ())}
+    for name, candidates in NAMES.items():
+        keys = [key for key in candidates if cells.get(key) is not None and key not in taken]
+        if keys and name not in ruled_out:
+            found[name] = keys[0]
+    return {name: key for name, key in found.items() if key in cells}
+
+
+def known_names(settings: Data) -> set[str]:
+    """Every column name that means something to this job, in lower case."""
+    named = [*filter(None, settings.columns.values()), *placeholders(settings)]
+    return {name.lower() for names in (named, *NAMES.values()) for name in names}
+
+
+def column_hint(record: dict[str, Any], ours: str) -> str:
+    return (
+        f"Its columns are: {', '.join(map(str, record)):.300}. "
+        f"If one of them is the {ours}, name it in data.columns.{ours}"
+    )
+
+
+def placeholders(settings: Data) -> list[str]:
+    return [match[2] for match in PLACEHOLDER.finditer(settings.prompt_template or "") if match[2]]
+
+
+def check_prompt_template(settings: Data) -> None:
+    if not settings.prompt_template:
+        return
+    if not (names := {name.lower(): name for name in placeholders(settings)}):
+        raise UserError("data.prompt_template needs {prompt}, or another column's name in braces.")
+    for ours in ("answer", "completion"):
+        for key in names.keys() & {(settings.columns.get(ours) or ours).lower(), ours}:
+            raise UserError(
+                f"data.prompt_template would show the model its {ours}, through {{{names[key]}}}. "
+                f"For that text itself, write {{{{{names[key]}}}}}."
+            )
+
+
+def fill(template: str, record: dict[str, Any]) -> str:
+    cells, values = fold_keys(record) | record, []
+
+    def value(match: re.Match[str]) -> str:
+        if (name := match[2]) is None:
+            return match[1]
+        if (key := name if name in cells else name.lower()) not in cells:
+            raise BadRow(
+                f"there is no column {name}, which data.prompt_template names. "
+                + suggest(name, record)
+            )
+        values.append(as_text("" if cells[key] is None else cells[key], name))
+        return values[-1]
+
+    filled = PLACEHOLDER.sub(value, template)
+    if not "".join(values).strip():
+        raise BadRow("the prompt is empty")
+    return filled

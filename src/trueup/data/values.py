@@ -1,0 +1,65 @@
+"""A record's values: what passes for text and for JSON, and how large a record may be."""
+
+import json
+import re
+from typing import Any
+
+MOST_CHARACTERS = 2**24  # of a row: about four million tokens
+MOST_LEVELS = 64
+TOO_LONG = f"it is over the limit of {MOST_CHARACTERS:,} characters a row"
+TOO_DEEP = f"it is nested deeper than the limit of {MOST_LEVELS} levels"
+
+
+class BadRow(Exception):
+    """Says what is wrong with a row. The caller adds where it is."""
+
+
+class BadFile(BadRow):
+    """No row after it can be found, so it cannot be skipped."""
+
+
+def as_text(value: Any, name: str) -> str:
+    if type(value) in (int, float) and value == value:  # NaN is how pandas writes a blank
+        return str(value)
+    if not isinstance(value, str):
+        raise BadRow(f"{name} should be text, not {value!r:.40}")
+    if re.search("[\ud800-\udfff]", value):
+        raise BadRow(f"{name} holds half of a Unicode surrogate pair")
+    return value
+
+
+def from_json(value: Any, name: str) -> Any:
+    """A table's cell holds a list or an object as text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        value = json.loads(value)
+    except ValueError:
+        raise BadRow(f"{name} is text that is not valid JSON") from None
+    check_size(value)
+    return value
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def fold_keys(record: dict[str, Any]) -> dict[str, Any]:
+    folded = {str(key).strip().lower(): value for key, value in record.items()}
+    return folded | {key: value for key, value in record.items() if key in folded}
+
+
+def check_size(record: Any) -> None:
+    level, characters = [record], 0
+    for _ in range(MOST_LEVELS + 1):
+        characters += sum(len(value) for value in level if isinstance(value, str))
+        if characters > MOST_CHARACTERS:
+            raise BadRow(TOO_LONG)
+        # By id, since a row from Python may hold itself.
+        holders = {id(value): value for value in level if isinstance(value, dict | list)}.values()
+        if not holders:
+            return
+        level = [item for h in holders for item in (h.values() if isinstance(h, dict) else h)]
+    raise BadRow(TOO_DEEP)
