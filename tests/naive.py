@@ -126,6 +126,14 @@ def mean_over_pairs(rows, term):
     return torch.stack(by_row).mean()
 
 
+def reward_loss(classifier, tokenizer, rows):
+    def term(prompt, *replies):
+        better, worse = (score(classifier, tokenizer, prompt, reply) for reply in replies)
+        return -logsigmoid(better - worse)
+
+    return mean_over_pairs(rows, term)
+
+
 def dpo_loss(model, reference, tokenizer, rows, kind, beta=0.1, gamma=0.5, odds_weight=0.1):
     def term(prompt, better, worse):
         chosen, rejected = (reply_logprobs(model, tokenizer, prompt, r) for r in (better, worse))
@@ -172,6 +180,10 @@ def gpg_loss(model, rollouts):
             -alpha * advantage * logprobs(model, line["prompt_ids"], line["completion_ids"])
         )
     return average(samples, "token")
+
+
+def values_by(body, head):
+    return lambda ids: body(input_ids=ids, output_hidden_states=True).hidden_states[-1][0] @ head[0]
 
 
 def ppo_loss(now, old, reference, rollouts, kl, gamma=1.0, lam=0.95, clip=0.2, whiten=False):

@@ -33,31 +33,6 @@ def test_grpo(train, start, pack, normalize):
     assert_took_gradient(result, stock, naive.grpo_loss(stock, lines, normalize, 0.7, limit=12))
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
-@pytest.mark.parametrize("method", ["sft", "grpo"])
-def test_other_families_agree_on_whichever_path(train, family, name, method):
-    result = train(method, model=family(name), **SGD)
-    stock = naive.load(family(name))
-    if method == "sft":
-        loss = naive.sft_loss(stock, family(name), tiny.CONVERSATIONS)
-    else:
-        loss = naive.grpo_loss(stock, rollouts(result))
-        assert result.metrics[0]["sampler/logprob_gap"] < 1e-4
-    assert_took_gradient(result, stock, loss)
-    path = "packed" if name in tiny.PACKED_FAMILIES else "stock"
-    assert f'"attention": "{path}"' in (result.output / "environment.json").read_text()
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gpt2"])
-def test_a_new_adapter(train, family, name):
-    lora = {"rank": 4, "alpha": 12}
-    unmoved = train(model=family(name), lora=lora, **SGD | {"train__lr": 0})
-    result = train(model=family(name), lora=lora, **SGD)
-    stock = naive.load(unmoved.model)
-    assert stock.peft_config["default"].lora_alpha == 12
-    assert_took_gradient(result, stock, naive.sft_loss(stock, family(name), tiny.CONVERSATIONS))
-
-
 def test_activation_checkpointing(train, model, start):
     result = train(model=start, train__activation_checkpointing=True, **SGD)
     stock = naive.load(start)

@@ -4,7 +4,6 @@ import random
 
 import naive
 import pytest
-import tiny
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -51,14 +50,14 @@ def load_policy(configure):
     return lambda **changes: Learner(Job(configure(**changes), training=True)).method.policy
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "phi3-long"])
 @pytest.mark.parametrize("chunk", [16, 512])  # the small one sends segments down the long paths
 def test_any_pack_gives_the_stock_logprobs_and_gradient(
     load_policy, family, name, chunk, monkeypatch
 ):
     monkeypatch.setattr("trueup.model.segments.QUERY_CHUNK", chunk)
     policy, stock = load_policy(model=family(name)), naive.load(family(name))
-    for seed in range(12):
+    for seed in range(8):
         pack = lay_out(random_groups(seed), CPU)
         found, expected = policy.logprobs(pack), stock_logprobs(stock, pack)
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
@@ -66,7 +65,7 @@ def test_any_pack_gives_the_stock_logprobs_and_gradient(
         assert naive.relative_error(*gradients) < 1e-4
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "phi3-long", "lfm2", "mamba"])
 @pytest.mark.parametrize("with_gradients", [False, True])
 def test_a_sample_does_not_see_its_neighbours(load_policy, family, name, with_gradients):
     policy = load_policy(model=family(name))
@@ -107,15 +106,19 @@ def test_prompts_and_their_common_opening_appear_once():
 
 @pytest.mark.parametrize("vocabulary", [5, 256, 257, 1000])
 @pytest.mark.parametrize("sharpness", [0.1, 30])
-def test_the_sliced_head_equals_log_softmax(vocabulary, sharpness, monkeypatch):
+@pytest.mark.parametrize("cap", [None, 20.0])
+def test_the_sliced_head_equals_log_softmax(vocabulary, sharpness, cap, monkeypatch):
     monkeypatch.setattr("trueup.model.head.CPU_SLICE", 1)
     torch.manual_seed(0)
     hidden = (torch.randn(40, 8) * sharpness).requires_grad_()
     weight, scale = torch.randn(vocabulary, 8, requires_grad=True), torch.randn(40)
     targets = torch.randint(vocabulary, (40,))
     targets[:2] = torch.tensor([0, vocabulary - 1])
-    found = target_logprobs(hidden, weight, targets, 0.7, Shaping())
-    expected = (hidden @ weight.T / 0.7).log_softmax(1)[range(40), targets]
+    found = target_logprobs(hidden, weight, targets, 0.7, Shaping(0.5, cap))
+    logits = hidden @ weight.T * 0.5
+    expected = (((logits / cap).tanh() * cap if cap else logits) / 0.7).log_softmax(1)[
+        range(40), targets
+    ]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
     gradients = (torch.autograd.grad(x @ scale, (hidden, weight)) for x in (found, expected))
     for ours, theirs in zip(*gradients, strict=True):

@@ -8,20 +8,11 @@ import tiny
 import torch
 from steps import PACK_SIZES, SGD, assert_took_gradient
 from tiny import chat
-from torch.nn.functional import logsigmoid
 
 from trueup import UserError
 from trueup.job import Job
 
 TOKENIZER = tiny.make_tokenizer()
-
-
-def reward_loss(classifier):
-    def term(prompt, *replies):
-        better, worse = (naive.score(classifier, TOKENIZER, prompt, reply) for reply in replies)
-        return -logsigmoid(better - worse)
-
-    return naive.mean_over_pairs(tiny.RANKED, term)
 
 
 @pytest.mark.parametrize("pack", PACK_SIZES)
@@ -31,7 +22,9 @@ def test_reward(train, start, pack):
     assert (one.metrics[0]["loss"], one.metrics[0]["accuracy"]) == pytest.approx((math.log(2), 0.5))
     stock = naive.load_classifier(one.model)
     stock.get_input_embeddings().padding_idx = None  # as in the model that the run started from
-    assert_took_gradient(two, stock, reward_loss(stock), load=naive.load_classifier)
+    assert_took_gradient(
+        two, stock, naive.reward_loss(stock, TOKENIZER, tiny.RANKED), load=naive.load_classifier
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "gemma2"])
@@ -39,7 +32,9 @@ def test_a_saved_reward_model_keeps_training(train, family, name):
     first = train("reward", model=family(name), **SGD | {"train__lr": 0.1})
     stock = naive.load_classifier(first.model)
     again = train("reward", model=first.output, **SGD)
-    assert_took_gradient(again, stock, reward_loss(stock), load=naive.load_classifier)
+    assert_took_gradient(
+        again, stock, naive.reward_loss(stock, TOKENIZER, tiny.RANKED), load=naive.load_classifier
+    )
 
 
 @pytest.mark.parametrize("lora", [None, True])

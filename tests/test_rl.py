@@ -103,10 +103,6 @@ def test_gpg_with_no_signal_warns_skips_and_still_evaluates(train, model, capsys
     assert torch.equal(naive.weights(naive.load(result.model)), naive.weights(naive.load(model)))
 
 
-def values_by(body, head):
-    return lambda ids: body(input_ids=ids, output_hidden_states=True).hidden_states[-1][0] @ head[0]
-
-
 @pytest.mark.parametrize("pack", PACK_SIZES)
 def test_ppo_with_a_value_head(train, start, pack):
     ppo = {"kl": 0.3, "gamma": 0.9, "whiten_rewards": True}
@@ -118,7 +114,7 @@ def test_ppo_with_a_value_head(train, start, pack):
         naive.load(one.model),
         checkpoint(one.output)["critic_head.weight"].requires_grad_(),
     )
-    pair = stock, values_by(stock, head)
+    pair = stock, naive.values_by(stock, head)
     loss = naive.ppo_loss(pair, pair, naive.load(start), rollouts(two, 2), 0.3, 0.9, whiten=True)
     (of_head,) = torch.autograd.grad(loss, head, retain_graph=True)
     assert (
@@ -152,7 +148,7 @@ def test_ppo_with_a_critic_from_the_reward_model_clips_on_the_second_epoch(train
         policy = naive.load(result.model if result else start)
         return torch.nn.ModuleList([policy, critic]), (
             policy,
-            values_by(critic, critic.score.weight),
+            naive.values_by(critic, critic.score.weight),
         )
 
     (first, old), (second, updated), (third, _) = pair(None), pair(one), pair(two)

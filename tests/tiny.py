@@ -1,5 +1,6 @@
 """Small random models with a real tokenizer, made on the spot so that tests need no network."""
 
+import copy
 import itertools
 import json
 
@@ -25,27 +26,79 @@ SIZES = {
     "max_position_embeddings": 2048,
     "initializer_range": 0.15,
 }
-FAMILIES = {
-    "llama": SIZES | {"tie_word_embeddings": True, "attention_dropout": 0.3},
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LONG_ROPE = {  # the test rows lie on both sides of 40 tokens, and some rollouts cross it
+    "rope_type": "longrope",
+    "rope_theta": 10000.0,
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "long_factor": [1.5, 3.0, 8.0, 30.0],
+    "original_max_position_embeddings": 40,
+}
+# Each by its model_type, and after a hyphen what sets it apart.
+PACKED_FAMILIES = {
+    "llama": SIZES | {"tie_word_embeddings": True, "attention_dropout": 0.3},  # Yi, CodeLlama
+    "llama-3": SIZES
+    | {
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        }
+    },
     "qwen2": SIZES,
+    "qwen3": SIZES | {"head_dim": 16},
     "mistral": SIZES | {"sliding_window": 7},
+    "mixtral": SIZES | {"num_local_experts": 4},
     "qwen2_moe": SIZES
+    | EXPERTS
     | {
         "use_sliding_window": True,
         "sliding_window": 7,
         "max_window_layers": 2,
         "num_experts": 4,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 16,
         "shared_expert_intermediate_size": 16,
     },
+    "qwen3_moe": SIZES | EXPERTS | {"num_experts": 4},
+    "deepseek_v2": SIZES
+    | EXPERTS
+    | {
+        "num_key_value_heads": 4,
+        "n_routed_experts": 4,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 16,
+        "q_lora_rank": None,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": 8,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10000.0,
+            "factor": 32.0,
+            "mscale": 0.707,
+            "mscale_all_dim": 0.707,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "glm": SIZES | {"head_dim": 8},
+    "glm4": SIZES | {"head_dim": 8},
+    "phi3": SIZES | {"sliding_window": 7},
+    "phi3-long": SIZES | {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15},
-    "gemma2": SIZES | {"head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 7},
+    "gemma": SIZES | {"head_dim": 8},
+    "gemma2": SIZES
+    | {"head_dim": 8, "query_pre_attn_scalar": 8, "sliding_window": 7}
+    | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},  # low, so that they bite
+    "gemma3_text": SIZES
+    | {"head_dim": 8, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]},
     "granite": SIZES | {"logits_scaling": 4.0},
+}
+FAMILIES = PACKED_FAMILIES | {
     "lfm2": SIZES | {"layer_types": ["conv", "full_attention"]},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
-PACKED_FAMILIES = ["llama", "qwen2", "mistral", "qwen2_moe", "gpt2", "gemma2", "granite"]
 
 
 def make_tokenizer(template=CHATML, merges=()):
@@ -69,7 +122,9 @@ def make_model(folder, family="llama", template=CHATML, **changes):
     tokenizer = make_tokenizer(template)
     ids = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
     config = AutoConfig.for_model(
-        family, vocab_size=VOCABULARY, **FAMILIES.get(family, SIZES) | ids | changes
+        family.partition("-")[0],
+        vocab_size=VOCABULARY,
+        **copy.deepcopy(FAMILIES.get(family, SIZES)) | ids | changes,
     )
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)

@@ -58,14 +58,12 @@ def routers_of(model: Any) -> list[nn.Module]:
 
 
 @contextmanager
-def watched_routing(model: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """For each call of a router: the mean probability of each expert, and its count of tokens."""
+def watched_routing(model: Any) -> Iterator[list[tuple[Tensor, int]]]:
+    """For each call of a router: its logits, and how many experts a token goes to."""
     seen = []
 
     def watch(router: Any, _inputs: Any, output: tuple[Tensor, ...]) -> None:
-        probabilities = output[0].flatten(0, -2).float().softmax(1)
-        picks = probabilities.detach().topk(router.top_k).indices.flatten()
-        seen.append((probabilities, picks.bincount(minlength=probabilities.shape[1])))
+        seen.append((output[0], router.top_k))  # no more: a recomputed layer runs unwatched
 
     with ExitStack() as hooks:
         for router in routers_of(model):
@@ -73,10 +71,11 @@ def watched_routing(model: Any) -> Iterator[list[tuple[Tensor, Tensor]]]:
         yield seen
 
 
-def imbalance(routing: list[tuple[Tensor, Tensor]]) -> Tensor:
+def imbalance(routing: list[tuple[Tensor, int]]) -> Tensor:
     """Switch Transformer's loss over all layers, as transformers has it: top_k when even."""
-    probabilities = torch.cat([part for part, _ in routing])
-    shares = torch.stack([counts for _, counts in routing]).sum(0) / len(probabilities)
+    probabilities = torch.cat([logits.flatten(0, -2) for logits, _ in routing]).float().softmax(1)
+    picks = probabilities.topk(routing[0][1]).indices.flatten()
+    shares = picks.bincount(minlength=probabilities.shape[1]) / len(probabilities)
     return len(shares) * (shares * probabilities.mean(0)).sum()
 
 

@@ -11,7 +11,7 @@ from trueup.config import Config
 from trueup.config.sections import Lora
 from trueup.errors import UserError
 from trueup.model.source import ModelSource
-from trueup.model.targets import peft_config, targets_of
+from trueup.model.targets import peft_config, targets_of, under_token_rows
 
 START, NEW = "start", "new"  # the adapters of a stack
 
@@ -81,7 +81,9 @@ def adapt(model: Any, source: ModelSource, settings: Lora | None) -> Any:
 
 def merge(adapted: Any) -> Any:
     model = adapted.get_base_model()
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = map(
+        under_token_rows, (model.get_input_embeddings(), model.get_output_embeddings())
+    )
     if head is not None and (type(embedding), type(head)) != (nn.Embedding, nn.Linear):
         # Merging into a matrix that both embeds and predicts would change both jobs.
         if hasattr(embedding, "base_layer") or hasattr(head, "base_layer"):

@@ -12,6 +12,7 @@ from trueup.model import attention
 from trueup.model.head import Shaping
 from trueup.model.long_rope import switching_length
 from trueup.model.policy import Policy
+from trueup.model.targets import under_token_rows
 from trueup.packing import lay_out
 from trueup.records import Completion, Group
 
@@ -57,8 +58,7 @@ def _ruled_out_by_config(model: Any) -> str | None:
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
         return "the model has no hook for attention"
-    head = model.get_output_embeddings()  # a classifier has none
-    head = getattr(head, "original_module", head) if hasattr(head, "token_adapter") else head
+    head = under_token_rows(model.get_output_embeddings())  # a classifier has none
     if head is not None and (type(head) is not nn.Linear or head.bias is not None):
         return "the output head has an adapter or a bias"
     if getattr(config, "attention_chunk_size", None):

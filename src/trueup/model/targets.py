@@ -62,6 +62,11 @@ def name_of_head(model: Any) -> str | None:
     return _name_of(model, model.get_output_embeddings())
 
 
+def under_token_rows(end: Any) -> Any:
+    """The embedding or the head itself, where peft has wrapped it to train some of its rows."""
+    return end.original_module if hasattr(end, "token_adapter") else end
+
+
 def _spelled_out(
     targets: list[str], model: Any, layers: dict[str, nn.Module], source: ModelSource
 ) -> set[str]:

@@ -1,0 +1,87 @@
+"""Every causal model that transformers has, shrunk: on whichever path, the gradient is right."""
+
+import naive
+import pytest
+import tiny
+import torch
+from steps import SGD, assert_took_gradient, rollouts
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from trueup import UserError
+
+pytestmark = pytest.mark.slow
+
+# Whichever of these a config has is set. Windows and chunks are shorter than the test rows.
+SMALL = {
+    "vocab_size vocab_size_per_layer_input": tiny.VOCABULARY,
+    "hidden_size d_model n_embd lru_width word_embed_proj_dim embedding_size": 32,
+    "intermediate_size ffn_dim decoder_ffn_dim ffn_hidden_size intermediate_size_mlp dff": 48,
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size": 16,
+    "kv_lora_rank q_lora_rank hidden_size_per_layer_input mamba_d_head": 16,
+    "num_hidden_layers num_layers decoder_layers": 4,
+    "num_attention_heads num_key_value_heads decoder_attention_heads mamba_n_heads": 4,
+    "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
+    "linear_num_key_heads linear_num_value_heads rotary_dim state_size mamba_d_state": 4,
+    "num_experts_per_tok moe_k moe_topk": 2,
+    "n_group topk_group n_groups first_k_dense_replace": 1,
+    "head_dim global_head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim": 8,
+    "linear_key_head_dim linear_value_head_dim": 8,
+    "sliding_window attention_chunk_size window_size mamba_chunk_size chunk_size": 32,
+    "initializer_range": 0.1,
+    "bos_token_id": tiny.BOS,
+    "eos_token_id pad_token_id": tiny.EOS,
+    "is_decoder": True,
+}
+MOST_PARAMETERS = 5_000_000
+
+
+def shrunk(config):
+    plain = config.to_dict()
+    known = {
+        config.attribute_map.get(key, key): v for keys, v in SMALL.items() for key in keys.split()
+    }
+    changes = {key: value for key, value in known.items() if plain.get(key) is not None}
+    for key, value in plain.items():  # what is stated for each layer
+        if isinstance(value, list) and len(value) == getattr(config, "num_hidden_layers", None):
+            changes[key] = value[:3] + value[-1:]
+    return changes | {
+        key: shrunk(part) for key in config.sub_configs if (part := getattr(config, key))
+    }
+
+
+@pytest.fixture(scope="module", params=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+def folder(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("any")
+    try:
+        config = AutoConfig.for_model(request.param, **shrunk(AutoConfig.for_model(request.param)))
+        with torch.device("meta"):
+            assert AutoModelForCausalLM.from_config(config).num_parameters() < MOST_PARAMETERS
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tiny.make_tokenizer().save_pretrained(folder)
+        stock = naive.load(folder)
+        stock.config.use_cache = False
+        assert (
+            naive.gradient(stock, naive.logprobs(stock, [5] * 9, [6] * 99).sum()).isfinite().all()
+        )
+    except Exception as error:
+        pytest.skip(f"the stock model does not run at this size: {error!r}"[:200])
+    return str(folder)
+
+
+@pytest.mark.parametrize("lora", [None, True])
+def test_grpo(train, folder, lora):
+    settings = {"model": folder, "lora": lora, "data__train": tiny.PROMPTS[3:], **SGD}
+    try:
+        result = train("grpo", **settings)
+    except UserError as error:
+        if "reads ahead" not in str(error):
+            raise
+        stock = naive.load(folder)
+        first, second = (naive.logprobs(stock, [5, 6, 7], [8, 9, last])[0] for last in (10, 99))
+        assert first != second
+        return
+    stock = naive.load(train("grpo", **settings | {"train__lr": 0}).model if lora else folder)
+    assert_took_gradient(result, stock, naive.grpo_loss(stock, rollouts(result)))
+    assert result.metrics[0]["sampler/logprob_gap"] < 1e-4

@@ -1,0 +1,143 @@
+"""Each family against its stock model, in each method, in full and under LoRA."""
+
+import json
+
+import naive
+import pytest
+import tiny
+import torch
+from steps import SGD, assert_took_gradient, checkpoint, rollouts
+from transformers import AutoModelForCausalLM
+
+import trueup
+from trueup import UserError
+
+TOKENIZER = tiny.make_tokenizer()
+# The reference takes a turn at a time, so all of a row's turns are on one side of long RoPE's switch.
+ROWS = [
+    *tiny.CONVERSATIONS[:2],
+    {"messages": tiny.chat("Say hi, and say it well.", "Hi", "Again.", "HI!")},
+]
+TWO_STEPS = SGD | {"train__lr": 0.1, "train__schedule": "constant", "train__steps": 2}
+ONE_STEP = TWO_STEPS | {"train__steps": 1}
+
+
+def families(*always):
+    slow = (pytest.param(name, marks=pytest.mark.slow) for name in tiny.FAMILIES)
+    return pytest.mark.parametrize(
+        "name", [*always, *(p for p in slow if p.values[0] not in always)]
+    )
+
+
+def path_of(result):
+    return json.loads((result.output / "environment.json").read_text())["attention"]
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_sft(train, family, name):
+    result, stock = train(model=family(name), data__train=ROWS, **SGD), naive.load(family(name))
+    assert_took_gradient(result, stock, naive.sft_loss(stock, family(name), ROWS))
+    assert path_of(result) == ("packed" if name in tiny.PACKED_FAMILIES else "stock")
+
+
+@families("mistral", "gemma2", "granite", "deepseek_v2", "gpt2", "phi3-long", "lfm2", "mamba")
+def test_grpo(train, family, name):
+    result, stock = train("grpo", model=family(name), **SGD), naive.load(family(name))
+    assert_took_gradient(result, stock, naive.grpo_loss(stock, rollouts(result)))
+    assert name == "phi3-long" or result.metrics[0]["sampler/logprob_gap"] < 1e-4
+    assert path_of(result) == ("packed" if name in tiny.PACKED_FAMILIES else "stock")
+
+
+@families("gemma2", "phi3-long")
+def test_reward(train, family, name):
+    if name in ("lfm2", "mamba"):
+        with pytest.raises(UserError, match=f"transformers has no classifier for {name}"):
+            train("reward", model=family(name))
+        return
+    one, two = (train("reward", model=family(name), **steps) for steps in (ONE_STEP, TWO_STEPS))
+    stock = naive.load_classifier(one.model)
+    stock.get_input_embeddings().padding_idx = None  # as in the model that the run started from
+    loss = naive.reward_loss(stock, TOKENIZER, tiny.RANKED)
+    assert_took_gradient(two, stock, loss, load=naive.load_classifier)
+
+
+@families("phi3-long")
+def test_dpo(train, family, name):
+    one, two = (train("dpo", model=family(name), **steps) for steps in (ONE_STEP, TWO_STEPS))
+    stock = naive.load(one.model)
+    loss = naive.dpo_loss(stock, naive.load(family(name)), TOKENIZER, tiny.RANKED, "sigmoid")
+    assert_took_gradient(two, stock, loss)
+
+
+@families("mixtral")
+def test_ppo(train, family, name):
+    settings = {"model": family(name), "ppo__kl": 0.3, "checkpoint__every": 1}
+    one, two = (train("ppo", **settings, **steps) for steps in (ONE_STEP, TWO_STEPS))
+    stock = naive.load(one.model)
+    pair = stock, naive.values_by(stock, checkpoint(one.output)["critic_head.weight"])
+    loss = naive.ppo_loss(pair, pair, naive.load(family(name)), rollouts(two, 2), 0.3)
+    moved = naive.weights(stock) - naive.weights(naive.load(two.model))
+    assert naive.relative_error(moved / 0.1, naive.gradient(stock, loss)) < 1e-4
+
+
+@families("llama", "gpt2", "mixtral", "qwen2_moe")
+def test_a_new_adapter_and_its_export(train, family, name, tmp_path):
+    settings = {"model": family(name), "lora": {"rank": 4, "alpha": 12}, "data__train": ROWS}
+    one, two = (train(**settings, **steps) for steps in (ONE_STEP, TWO_STEPS))
+    stock = naive.load(one.model)
+    assert stock.peft_config["default"].lora_alpha == 12
+    assert_took_gradient(two, stock, naive.sft_loss(stock, family(name), ROWS))
+    trained = " ".join(key for key, p in stock.named_parameters() if p.requires_grad)
+    assert (".experts.lora_A" in trained) == any("expert" in key for key in tiny.FAMILIES[name])
+    assert ".gate." not in trained
+
+    exported = AutoModelForCausalLM.from_pretrained(trueup.export(one.output, tmp_path / "merged"))
+    ids = torch.arange(5, 65)[None]
+    assert naive.relative_error(exported(ids).logits, stock(ids).logits) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("targets", "stacks"),
+    [(["w2"], ["down_proj"]), (["experts", "q_proj"], ["down_proj", "gate_up_proj"])],
+)
+def test_experts_are_named_as_published_and_keep_training(train, family, targets, stacks):
+    first = train(model=family("mixtral"), lora={"targets": targets}, **ONE_STEP)
+    stock = naive.load(first.model)
+    assert sorted(stock.peft_config["default"].target_parameters) == [
+        f"experts.{s}" for s in stacks
+    ]
+    again = train("grpo", model=first.output, lora={"targets": targets}, **SGD)
+    assert again.metrics[0]["sampler/logprob_gap"] < 1e-4
+    assert_took_gradient(again, stock, naive.grpo_loss(stock, rollouts(again)))
+
+
+@pytest.mark.parametrize("lora", [None, True])
+@families("deepseek_v2", "gemma2")
+def test_bfloat16(train, family, name, lora):
+    low, high = (
+        train(
+            "grpo", model=family(name), lora=lora, dtype=dtype, data__eval=tiny.PROMPTS[:1], **SGD
+        )
+        for dtype in ("bfloat16", "float32")
+    )
+    assert path_of(low) == path_of(high)
+    assert low.metrics[1]["policy/entropy"] == pytest.approx(
+        high.metrics[1]["policy/entropy"], rel=0.05
+    )
+    assert low.metrics[1]["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_balance_loss_is_the_stock_models(train, family, recompute):
+    folder, rows = family("mixtral"), tiny.CONVERSATIONS[1:2]
+    settings = {"train__balance_loss": 0.5, "train__activation_checkpointing": recompute}
+    result, stock = train(model=folder, data__train=rows, **settings, **SGD), naive.load(folder)
+    ids = torch.tensor([TOKENIZER.apply_chat_template(rows[0]["messages"])["input_ids"][:-2]])
+    balance = stock(ids, output_router_logits=True).aux_loss
+    assert result.metrics[0]["balance_loss"] == pytest.approx(balance.item(), rel=1e-5)
+    assert_took_gradient(result, stock, naive.sft_loss(stock, folder, rows) + 0.5 * balance)
+
+
+def test_the_balance_loss_needs_experts(train):
+    with pytest.raises(UserError, match=r"train\.balance_loss has no effect"):
+        train(train__balance_loss=0.01)
