@@ -1,0 +1,69 @@
+"""Runs jobs that were written for other tools, by translating them to a `Config`."""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import yaml
+
+import trueup
+from trueup.compat import llamafactory, longwriter, mindspeed, open_r1
+from trueup.compat.arguments import Command, read_command
+from trueup.compat.fitting import fit
+from trueup.compat.plan import Export, Plan
+from trueup.errors import UserError, note, speaking
+from trueup.records import json_safe
+
+TOOLS = (mindspeed, longwriter, open_r1, llamafactory)
+
+
+def run_foreign(arguments: list[str], show: bool) -> None:
+    leads = os.environ.get("RANK", "0") == "0"
+    with speaking(leads):
+        plan = translate(read_command(arguments), show)
+    if show:
+        if leads:
+            print(_as_yaml(plan), end="")
+    elif isinstance(plan, Export):
+        trueup.export(plan.model, plan.folder, plan.dtype)
+    elif not plan.trains:
+        metrics = trueup.evaluate(plan.config())
+        if leads:
+            print(json.dumps(json_safe(metrics)))
+    else:
+        result = trueup.train(plan.config())
+        if plan.plots_loss and leads:
+            from trueup.report import plot_loss
+
+            plot_loss(result.output, Path(result.output, "training_loss.png"))
+
+
+def translate(command: Command, show: bool) -> Plan | Export:
+    for tool in TOOLS:
+        if command.given.keys() & tool.SIGNS:
+            break
+    else:
+        raise UserError(
+            "These arguments are not those of a tool that trueup knows. LLaMA-Factory's have "
+            "dataset, LongWriter's train_file, GPG's and open-r1's dataset_name, and "
+            "MindSpeed-LLM's actor_rollout_ref. For trueup's own settings, use trueup train."
+        )
+    note(f"Reading this as a job of {tool.NAME}.")
+    keys = tool.read_keys(command, show)
+    plan: Plan | Export = tool.translate(keys)
+    if isinstance(plan, Plan):
+        plan.config()  # a mistake in the settings is found before the model is looked for
+        fit(plan)
+    keys.report_unused()
+    return plan
+
+
+def _as_yaml(plan: Plan | Export) -> str:
+    if isinstance(plan, Plan):
+        comment, settings = "" if plan.trains else "# For trueup eval.\n", plan.nested()
+    else:
+        words = ["trueup", "export", plan.model, plan.folder, "--dtype", plan.dtype]
+        comment = "".join(f"# {line}\n" for line in shlex.join(words).splitlines())
+        settings = {"model": plan.model, "output": plan.folder, "dtype": plan.dtype}
+    return comment + yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,138 @@
+"""The model that a job starts from, its reward model, and what it exports.
+
+LLaMA-Factory applies a list of adapters to a base, and each holds only its own change. An adapter
+of ours holds all that it started from as well, and a model is one folder.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trueup.compat.keys import Keys
+from trueup.compat.llamafactory import adapters
+from trueup.compat.plan import Export
+from trueup.errors import UserError, note, warn
+
+KINDS = {"lora": True, "full": False}
+PRECISIONS = ("float32", "bfloat16", "float16")
+
+
+def start_settings(keys: Keys) -> dict[str, Any]:
+    names, is_lora = keys["adapter_name_or_path"] or [], keys.choice("finetuning_type", KINDS)
+    settings: dict[str, Any] = {} if is_lora else {"lora": None}
+    if is_lora and (_starts_anew(keys) or not names):
+        rank, targets = keys["lora_rank"], keys["lora_target"]
+        targets = ["all-linear" if target == "all" else target for target in targets]
+        settings["lora"] = {
+            "rank": rank,
+            "alpha": keys["lora_alpha"] or 2 * rank,
+            "targets": targets,
+        }
+    if not names:
+        return settings
+    base, folders = _chain(keys, "adapter_name_or_path", keys["model_name_or_path"], names)
+    if is_lora and "lora" not in settings and len(folders) > 1:
+        last = adapters.read_config(folders[-1])
+        settings["lora"] = {"rank": last["r"], "alpha": last["lora_alpha"]}
+        settings["lora"]["targets"] = last["target_modules"]
+        warn(f"All the adapters stay as they are, and a new one like {names[-1]} trains on top.")
+    new_alpha = settings["lora"]["alpha"] if settings.get("lora") else None
+    model = _one_folder(keys, base, folders, keys["stage"] == "rm", new_alpha)
+    return (
+        settings
+        | {"model": model}
+        | ({"revision": None} if keys["model_revision"] != "main" else {})
+    )
+
+
+def reward_setting(keys: Keys) -> dict[str, Any]:
+    name = keys["reward_model"]
+    if keys.choice("reward_model_type", KINDS):  # it sits on those that were merged into the base
+        merged = (keys["adapter_name_or_path"] or [])[: None if _starts_anew(keys) else -1]
+        base, names = keys["model_name_or_path"], [*merged, name]
+    else:
+        base, names = name, keys["reward_model_adapters"] or []
+    base, folders = _chain(keys, "reward_model", base, names)
+    return {"model": _one_folder(keys, base, folders, True, None), "label": "reward_model"}
+
+
+def export_plan(keys: Keys) -> Export:
+    base, names = keys.required("model_name_or_path"), keys["adapter_name_or_path"] or []
+    folder = keys["export_dir"] or keys["output_dir"] or keys.required("export_dir")
+    if keys.ours:
+        raise UserError(f"An export takes no setting of trueup's, such as {keys.ours[0]}.")
+    base, folders = _chain(keys, "adapter_name_or_path", base, names)
+    dtype = keys.choice("infer_dtype", {"auto": None} | {name: name for name in PRECISIONS})
+    return Export(_one_folder(keys, base, folders, False, None), folder, dtype or "float32")
+
+
+def _starts_anew(keys: Keys) -> bool:
+    return any([keys["create_new_adapter"], not keys["resume_lora_training"]])
+
+
+def _chain(keys: Keys, key: str, base: str, names: list[str]) -> tuple[str, list[Path]]:
+    """The model to apply adapters to, and those adapters, each once."""
+    folders: list[Path] = []
+    for name in names:
+        if (folder := _find(keys, key, name)) is None:
+            return names[-1], []
+        if not (folder / "adapter_config.json").exists():  # in 2023, a fully tuned model
+            base, folders = name, []
+        elif folders and _started_from_more(folder, base):
+            note(f"{name} holds the adapters that it started from, so no other is applied first.")
+            folders = [folder]
+        else:
+            folders.append(folder)
+    return base, folders
+
+
+def _find(keys: Keys, key: str, name: str) -> Path | None:
+    if folder := _local(name):
+        return folder
+    if not (Path(name).expanduser().parent.exists() or keys.only_shown):
+        from huggingface_hub import snapshot_download
+
+        try:
+            return Path(snapshot_download(name, allow_patterns=["adapter_*", "value_head.*"]))
+        except (OSError, ValueError):
+            pass
+    keys.lacks(f"{key}: {name} holds no adapter or model.", "It is taken for a run of trueup's.")
+    return None
+
+
+def _started_from_more(folder: Path, base: str) -> bool:
+    """Whether it is from a run of ours that did not start from `base` alone."""
+    for run in list(folder.resolve().parents)[:3]:  # of model/, or checkpoints/step-N/model/
+        if (run / "environment.json").exists() and (run / "config.yaml").exists():
+            start = yaml.safe_load((run / "config.yaml").read_bytes())["model"]
+            return _absolute(start) != _absolute(base)
+    return False
+
+
+def _one_folder(
+    keys: Keys, base: str, folders: list[Path], scores: bool, new_alpha: float | None
+) -> str:
+    """`new_alpha` is that of an adapter that will train on top, and has to stay apart."""
+    head = adapters.value_head(folders[-1] if folders else Path(base)) if scores else None
+    if not folders:
+        return str(adapters.full_classifier(Path(base), head)) if head else base
+    revision = None if keys["model_revision"] == "main" else keys["model_revision"]
+    folders = [adapters.on_base(folder, _absolute(base), revision) for folder in folders]
+    # trueup trains an adapter on, unless the new one's settings differ from its own.
+    if head or len(folders) > 1 or adapters.read_config(folders[0])["lora_alpha"] == new_alpha:
+        return str(adapters.joined(folders, head, new_alpha))
+    return str(folders[0])
+
+
+def _absolute(model: str) -> str:
+    folder = _local(model)
+    return str(folder.resolve()) if folder else model
+
+
+def _local(name: str) -> Path | None:
+    path = Path(name).expanduser()
+    for folder in (path, path / "model"):
+        if (folder / "adapter_config.json").exists() or (folder / "config.json").exists():
+            return folder
+    return None
