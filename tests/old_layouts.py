@@ -80,6 +80,24 @@ CONFIGS = {
     },
 }
 FAMILIES = list(CONFIGS)
+LONG_ROPE = {"short_factor": [1.0, 1.5, 2.0, 2.5], "long_factor": [3.0, 3.5, 4.0, 4.5]}
+LONG_ROPE |= {"type": "su", "original_max_position_embeddings": 32}
+# Each with its family, its changes to the config, and the length of the sequence to compare on.
+VARIANTS = {family: (family, {}, 60) for family in FAMILIES} | {
+    "chatglm3-32k": ("chatglm3", {"rope_ratio": 50}, 60),
+    "chatglm3-own-keys": ("chatglm3", {"multi_query_attention": False}, 60),
+    "deepseek-moe-normed": ("deepseek-moe", {"norm_topk_prob": True}, 60),
+    "phi3-small-published": (
+        "phi3-small",
+        {"blocksparse_block_size": 64, "blocksparse_num_local_blocks": 16, "gegelu_limit": 20},
+        1700,
+    ),
+    "phi3-small-same-heads": ("phi3-small", {"blocksparse_homo_head_pattern": True}, 60),
+    "phi3-small-wide-stride": ("phi3-small", {"blocksparse_vert_stride": 13}, 60),
+    "phi3-small-stretched": ("phi3-small", {"rope_position_scale": 0.25}, 60),
+    "phi3-small-128k-short": ("phi3-small", {"rope_scaling": LONG_ROPE}, 32),
+    "phi3-small-128k-long": ("phi3-small", {"rope_scaling": LONG_ROPE}, 33),
+}
 
 
 def make_checkpoint(folder, family="chatglm2", pickled=False, shards=1, **changes):

@@ -1,21 +1,23 @@
 """Checkpoints that ship their own code, mapped onto classes that run on today's transformers."""
 
-import json
 import os
 from pathlib import Path
 
 from trueup.atomic import written_whole
 from trueup.errors import UserError, first_line, note, warn
-from trueup.legacy.adapters import write_adapter
 from trueup.legacy.checkpoint import Checkpoint
-from trueup.legacy.conversion import LAYOUTS, ORIGIN, Conversion, find_conversion
+from trueup.legacy.conversion import (
+    BASE_CHANGES,
+    LAYOUTS,
+    ORIGIN,
+    Conversion,
+    find_conversion,
+    resolve,
+)
 from trueup.legacy.description import write_description
 from trueup.legacy.weights import write_weights
 
-__all__ = ["BASE_CHANGES", "ORIGIN", "Checkpoint", "Conversion", "convert", "find_conversion"]
-
-# Beside an adapter: the changes to its base's config. A config.json there would hide the base.
-BASE_CHANGES = "base_config_changes.json"
+__all__ = ["BASE_CHANGES", "ORIGIN", "Conversion", "convert", "resolve"]
 
 
 def convert(source: str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
@@ -47,8 +49,8 @@ def _write(source: Checkpoint, folder: Path) -> None:
             else f"{base} holds no model: it has no config.json with a model_type."
         )
     if adapter:
-        write_adapter(source, conversion.layout, conversion.model(), folder)
-        (folder / BASE_CHANGES).write_text(json.dumps({ORIGIN: conversion.origin}))
+        conversion.write_adapter(source, folder)
+        conversion.model()  # its base, for stock peft to find
         return
     write_description(conversion.layout, folder)
     write_weights(conversion.layout, folder)

@@ -16,10 +16,10 @@ from transformers.utils import cached_file
 
 from trueup.config.sections import RopeScaling
 from trueup.errors import UserError, first_line
+from trueup.legacy import BASE_CHANGES, ORIGIN, Conversion, resolve
+from trueup.legacy.modeling import AlibiLlamaConfig
 from trueup.model.context import declared_context, extend_context
 
-# Beside an adapter: the changes to its base's config. A config.json there would hide the base.
-BASE_CHANGES = "base_config_changes.json"
 EMBEDDING_KEY = re.compile(r"\.(embed_tokens|word_embeddings|wte|lm_head)\.(base_layer\.)?weight$")
 SAMPLES_A_FILE = 64
 
@@ -27,7 +27,7 @@ SAMPLES_A_FILE = 64
 @dataclass
 class ModelSource:
     name: str  # as the user gave it
-    base: str  # a hub id or an absolute path
+    base_name: str  # a hub id or an absolute path
     revision: str | None
     adapter: str | None
     adapter_revision: str | None
@@ -41,12 +41,19 @@ class ModelSource:
     new_rows: list[int] = field(default_factory=list)  # of tokens that this job adds
     trained_rows: list[int] = field(default_factory=list)  # of the embedding, under LoRA too
     layer_aliases: dict[str, list[str]] = field(default_factory=dict)  # older names, for LoRA
+    conversion: Conversion | None = None  # of a base in an older layout
+
+    @property
+    def base(self) -> str:
+        """Where the weights load from. An older layout's are converted when first asked for."""
+        return str(self.conversion.model()) if self.conversion else self.base_name
 
     def fingerprint(self) -> str:
         """Tells a resumed run whether its start is still the same, from a sample of the weights."""
         digest = hashlib.sha256(str(self.tokenizer.chat_template).encode())
-        for folder in filter(None, (self.base, self.adapter)):
-            for path in sorted(Path(folder).glob("*.safetensors")):
+        for folder in filter(None, (self.base_name, self.adapter)):
+            weights = [*Path(folder).glob("*.safetensors"), *Path(folder).glob("pytorch_*.bin")]
+            for path in sorted(weights):
                 with path.open("rb") as file:
                     for part in range(1, SAMPLES_A_FILE):
                         file.seek(path.stat().st_size * part // SAMPLES_A_FILE)
@@ -133,6 +140,9 @@ def _find(
     name = _locate(given)
     if revision and Path(name).is_dir():
         raise UserError(f"revision has no effect on the local folder {name}. Remove it.")
+    conversion, converted_adapter = resolve(name, revision)
+    if converted_adapter:
+        name, revision = str(converted_adapter), None
 
     def optional(filename: str) -> str | None:
         return cached_file(
@@ -154,15 +164,28 @@ def _find(
             raise UserError(f"model: the adapter {name} has no base_model_name_or_path.")
         weights = load_peft_weights(name, "cpu", revision=revision)
         extras = {key: list(tensor.shape) for key, tensor in weights.items() if "lora_" not in key}
-        if base.startswith("/") and not Path(base).is_dir():
+        if conversion:
+            adapter_config.base_model_name_or_path = str(conversion.folder)
+            adapter_config.revision = None
+        elif base.startswith("/") and not Path(base).is_dir():
             raise UserError(f"model: {name} is an adapter for {base}, which is no longer there.")
         if saved := optional(BASE_CHANGES):
             changes = json.loads(Path(saved).read_text(encoding="utf-8"))
 
-    quantize = changes.pop("quantize", None)
+    base_name = base
+    if conversion:
+        base_name = conversion.checkpoint.name
+        base, base_revision = str(conversion.description()), None
+        if not adapter:
+            name, revision = base, None
+    quantize, origin = changes.pop("quantize", None), changes.pop(ORIGIN, None)
     config = AutoConfig.from_pretrained(base, revision=base_revision, trust_remote_code=False)
     config.get_text_config().update(changes)
+    if rope_scaling and isinstance(config, AlibiLlamaConfig):
+        raise UserError("rope_scaling: this model has ALiBi, not RoPE. Set context_length alone.")
     changes |= extend_context(config.get_text_config(), context_length, rope_scaling)
+    if origin := conversion.origin if conversion else origin:
+        changes[ORIGIN] = origin
 
     own_tokenizer = not adapter or optional("tokenizer_config.json")
     tokenizer = AutoTokenizer.from_pretrained(
@@ -171,7 +194,7 @@ def _find(
         trust_remote_code=False,
     )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
-        raise UserError(f"model: {name} has no tokenizer files.")
+        raise UserError(f"model: {given} has no tokenizer files.")
     if "max_position_embeddings" in changes:
         tokenizer.model_max_length = changes["max_position_embeddings"]
     holder = (name, revision) if optional("generation_config.json") else (base, base_revision)
@@ -183,7 +206,7 @@ def _find(
         generation_config = GenerationConfig.from_model_config(config)
     return ModelSource(
         given,
-        base,
+        base_name,
         base_revision,
         adapter,
         revision,
@@ -194,4 +217,6 @@ def _find(
         tokenizer,
         extras,
         quantize,
+        layer_aliases=getattr(config, "layer_aliases", {}),
+        conversion=conversion,
     )
