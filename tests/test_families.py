@@ -13,7 +13,7 @@ import trueup
 from trueup import UserError
 
 TOKENIZER = tiny.make_tokenizer()
-# The reference takes a turn at a time, so all of a row's turns are on one side of long RoPE's switch.
+# The reference takes a turn at a time, so no row has turns on both sides of long RoPE's switch.
 ROWS = [
     *tiny.CONVERSATIONS[:2],
     {"messages": tiny.chat("Say hi, and say it well.", "Hi", "Again.", "HI!")},
@@ -48,12 +48,8 @@ def test_grpo(train, family, name):
     assert path_of(result) == ("packed" if name in tiny.PACKED_FAMILIES else "stock")
 
 
-@families("gemma2", "phi3-long")
+@families("gemma2", "phi3-long", "granite")
 def test_reward(train, family, name):
-    if name in ("lfm2", "mamba"):
-        with pytest.raises(UserError, match=f"transformers has no classifier for {name}"):
-            train("reward", model=family(name))
-        return
     one, two = (train("reward", model=family(name), **steps) for steps in (ONE_STEP, TWO_STEPS))
     stock = naive.load_classifier(one.model)
     stock.get_input_embeddings().padding_idx = None  # as in the model that the run started from

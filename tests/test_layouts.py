@@ -19,14 +19,15 @@ ADAMW = {"train__optimizer": "adamw", "train__lr": 1e-3, "train__weight_decay": 
 
 # Each case is a job, a layout, the processes, and how many of them share a sequence.
 ALWAYS = [
-    *product(METHODS, ["ddp", "fsdp", "zero3"], [2], [1]),
-    *product(["sft", "ppo"], ["zero1", "zero2"], [2], [1]),
-    *product(METHODS, ["ddp"], [2], [2]),
-    *product(["lora chain", "one row"], ["ddp", "fsdp", "zero3"], [2], [1]),
-    *product(["mixtral", "deep"], ["fsdp", "zero3-file"], [2], [1]),
+    *product(METHODS, ["ddp"], [2], [1]),
+    *product(["sft", "dpo", "gpg", "lora chain"], ["fsdp", "zero3"], [2], [1]),
+    *product(["sft"], ["zero1", "zero2"], [2], [1]),
+    *product(["sft", "grpo"], ["ddp"], [2], [2]),
+    *product(["one row", "deep"], ["fsdp", "zero3-file"], [2], [1]),
 ]
 MORE = [
     *product(METHODS, BACKENDS, [2], [1]),
+    *product(METHODS, ["ddp"], [2], [2]),
     *product(METHODS, ["fsdp"], [3], [1]),
     *product(METHODS, ["fsdp"], [4], [4]),
     *product(
@@ -34,6 +35,9 @@ MORE = [
     ),
     *product(["mixtral", "adamw"], LAYOUTS, [2], [1]),
     *product(["recomputed", "lora reward", "minibatches"], ["fsdp", "zero3"], [2], [1, 2]),
+    *product(["expert lora", "new tokens", "long rope", "capped"], ["fsdp", "zero3"], [2], [1, 2]),
+    *product(["qlora", "expert lora", "new tokens"], ["ddp"], [2], [1]),
+    *product(["sft", "ppo"], ["zero1", "zero2"], [2], [2]),
     *product(["nine heads", "window"], ["ddp", "zero3"], [4], [2, 4]),
 ]
 CASES = ALWAYS + [
@@ -71,6 +75,11 @@ def job(configure, family, adapter, tmp_path_factory):
                 {"model": tiny.make_model(tmp_path_factory.mktemp("nine"), **heads)},
             ),
             "deep": ("sft", {"model": tiny.make_model(tmp_path_factory.mktemp("deep"), **deep)}),
+            "expert lora": ("grpo", {"model": family("qwen2_moe"), "lora": {"rank": 2}}),
+            "new tokens": ("grpo", {"lora": True, "special_tokens": ["Question", *"12345"]}),
+            "long rope": ("dpo", {"model": family("phi3-long")}),
+            "capped": ("grpo", {"model": family("gemma2")}),
+            "qlora": ("grpo", {"lora": True, "quantize": "nf4"}),
             "window": ("sft", {"model": family("mistral")}),
         }
     )

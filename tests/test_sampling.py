@@ -30,7 +30,7 @@ def ids_of(samples):
     return [[completion.ids for completion in completions] for completions in samples]
 
 
-@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2", "deepseek_v2", "lfm2", "mamba"])
 def test_logprobs_and_entropy_are_the_stock_models(make_sampler, family, name):
     sampler = make_sampler(model=family(name), rollout__stop=OFTEN, rollout__kv_memory_gb=2e-4)
     stock = naive.load(family(name))
@@ -42,6 +42,22 @@ def test_logprobs_and_entropy_are_the_stock_models(make_sampler, family, name):
     logits = stock(torch.tensor([prompt + completion.ids])).logits[0, len(prompt) - 1 : -1]
     entropy = torch.distributions.Categorical(logits=logits / 0.8).entropy().sum()
     assert completion.entropy == pytest.approx(entropy.item(), rel=1e-4)
+
+
+def test_under_long_rope_each_token_is_drawn_as_the_stock_model_would(make_sampler, family):
+    sampler, stock = make_sampler(model=family("phi3-long")), naive.load(family("phi3-long"))
+    prompts = [list(range(50, 50 + size)) for size in (5, 33, 36, 40, 41, 60)]  # it switches at 40
+    request = Request(prompts, 2, 8, 1.0, key=(1,))
+    samples = sampler.sample(request)
+    for prompt, completions in zip(prompts, samples, strict=True):
+        for ids, found in ((c.ids, c.sampler_logprobs) for c in completions):
+            logits = [
+                stock(torch.tensor([prompt + ids[:n]])).logits[0, -1] for n in range(len(ids))
+            ]
+            expected = torch.stack(logits).log_softmax(1)[range(len(ids)), ids]
+            assert found == pytest.approx(expected.tolist(), abs=1e-4)
+            assert len(ids) == 8 or ids[-1] in (tiny.EOS, tiny.TURN_END)
+    assert ids_of(sampler.sample(request.of([2, 4]))) == ids_of(samples)[2:5:2]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -12,9 +12,9 @@ from trueup.data.load import load_groups
 from trueup.data.template import Template
 from trueup.device import fastest_dtype, pick_device
 from trueup.errors import UserError, warn
+from trueup.model.classifier import reward_tokenizer
 from trueup.model.lora import settle_lora
 from trueup.model.quantized import settle_quantize
-from trueup.model.save import reward_tokenizer
 from trueup.model.source import ModelSource, find_model
 from trueup.model.vocabulary import extend_tokenizer
 from trueup.parallel.world import World

@@ -9,10 +9,11 @@ import torch
 from trueup.atomic import written_whole
 from trueup.device import CPU
 from trueup.errors import UserError, first_line, note
+from trueup.model.classifier import as_classifier
 from trueup.model.load import load_base, load_head
 from trueup.model.lora import adapt, adapter_settings, merge
 from trueup.model.quantized import in_floats
-from trueup.model.save import as_classifier, save_generation_config, save_weights
+from trueup.model.save import save_generation_config, save_weights
 from trueup.model.source import ModelSource, find_model, loading
 
 # The relative difference in logits that rounding the weights may cause.

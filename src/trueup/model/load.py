@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from trueup.config.sections import Lora
 from trueup.errors import UserError, note, warn
+from trueup.model.classifier import classifier_class
 from trueup.model.experts import fuse_experts, routers_of
 from trueup.model.fused_lora import fuse_layers
 from trueup.model.lora import adapt, adapter_settings, merge
@@ -183,4 +184,7 @@ def load_base(
 
 
 def _kind(source: ModelSource) -> Any:
-    return AutoModelForSequenceClassification if source.base_is_classifier else AutoModelForCausalLM
+    if not source.base_is_classifier:
+        return AutoModelForCausalLM
+    classifier_class(source.config)  # which registers it, if need be
+    return AutoModelForSequenceClassification

@@ -13,10 +13,10 @@ import torch
 from peft import LoraConfig
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoModelForSequenceClassification, GenerationConfig
+from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from trueup.errors import UserError
+from trueup.model.classifier import as_classifier
 from trueup.model.load import SCORE_KEY
 from trueup.model.lora import flatten_stack
 from trueup.model.policy import Score
@@ -51,29 +51,6 @@ def save_reward_model(
         _save_in_full(twin, model, as_classifier(model, head, tokenizer.pad_token_id), folder)
     if leads:
         tokenizer.save_pretrained(folder)
-
-
-def reward_tokenizer(source: ModelSource, last_tokens: set[int], is_chat: bool) -> Any:
-    """A stock classifier reads the last token that is not padding, so none may end a row."""
-    if type(source.config) not in AutoModelForSequenceClassification._model_mapping:
-        raise UserError(f"model: transformers has no classifier for {source.config.model_type}.")
-    tokenizer = copy.deepcopy(source.tokenizer)
-    candidates = [tokenizer.pad_token_id, *tokenizer.all_special_ids, *range(len(tokenizer))]
-    tokenizer.pad_token_id = next(i for i in candidates if i is not None and i not in last_tokens)
-    if not is_chat:
-        tokenizer.chat_template = None  # whoever scores with it later must not use one either
-    return tokenizer
-
-
-def as_classifier(model: Any, head: torch.Tensor, pad_id: int) -> Any:
-    config = copy.deepcopy(model.config)
-    config.num_labels = 1
-    config.get_text_config().pad_token_id = pad_id
-    with torch.device("meta"):
-        classifier = AutoModelForSequenceClassification.from_config(config)
-    setattr(classifier, classifier.base_model_prefix, model.base_model)
-    classifier.score.weight = torch.nn.Parameter(head)
-    return classifier.eval()
 
 
 def save_weights(model: Any, folder: Path) -> None:
