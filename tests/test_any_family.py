@@ -1,5 +1,7 @@
 """Every causal model that transformers has, shrunk: on whichever path, the gradient is right."""
 
+import json
+
 import naive
 import pytest
 import tiny
@@ -71,8 +73,9 @@ def folder(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("lora", [None, True])
-def test_grpo(train, folder, lora):
+def test_grpo(train, folder, lora, record_property):
     settings = {"model": folder, "lora": lora, "data__train": tiny.PROMPTS[3:], **SGD}
+    settings |= {"rollout": {"samples": 2, "max_new_tokens": 6}, "checkpoint__every": None}
     try:
         result = train("grpo", **settings)
     except UserError as error:
@@ -82,6 +85,11 @@ def test_grpo(train, folder, lora):
         first, second = (naive.logprobs(stock, [5, 6, 7], [8, 9, last])[0] for last in (10, 99))
         assert first != second
         return
-    stock = naive.load(train("grpo", **settings | {"train__lr": 0}).model if lora else folder)
+    stock = naive.load(result.model if lora else folder)
+    for name, parameter in stock.named_parameters():  # a first step moves only B, from zero
+        parameter.data *= "lora_B" not in name
     assert_took_gradient(result, stock, naive.grpo_loss(stock, rollouts(result)))
     assert result.metrics[0]["sampler/logprob_gap"] < 1e-4
+    record_property(
+        "path", json.loads((result.output / "environment.json").read_text())["attention"]
+    )
