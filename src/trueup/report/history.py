@@ -58,11 +58,11 @@ def read_run(given: Folder) -> Run:
     folder = Path(given).expanduser()
     metrics = folder / "metrics.jsonl"
     try:
-        environment = _read_tree(folder / "environment.json")
+        environment = read_tree(folder / "environment.json")
         if not metrics.exists() and "run_format" not in environment:
             reason = "it has no metrics.jsonl" if folder.is_dir() else "there is no such folder"
             raise UserError(f"{given} is not a run: {reason}. Name the `output` of a run.")
-        return Run(folder, _read_tree(folder / "config.yaml"), environment, *_read_curves(metrics))
+        return Run(folder, read_tree(folder / "config.yaml"), environment, *_read_curves(metrics))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or given}: {error.strerror}.") from None
 
@@ -93,7 +93,8 @@ def _read_curves(path: Path) -> tuple[dict[str, Curve], list[int]]:
     return curves, damaged
 
 
-def _read_tree(path: Path) -> dict[str, Any]:
+def read_tree(path: Path) -> dict[str, Any]:
+    """The values that are set, by dotted name."""
     if not path.exists():
         return {}
     try:

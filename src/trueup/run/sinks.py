@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from trueup.config import Config
 from trueup.errors import UserError, first_line, warn
 from trueup.records import Group, Metrics, json_safe
+from trueup.report import write_report
 from trueup.run.console import ConsoleSink
 from trueup.run.folder import RunFolder
 from trueup.run.trackers import TensorBoard, Wandb
@@ -42,6 +43,10 @@ class Sinks:
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self._tell_trackers("close", error_type is not None)
+        try:
+            write_report([self.folder.path])
+        except Exception as error:  # whatever it is, it must not hide how the run ended
+            warn(f"The report was not written. {first_line(error)}")
 
     def _tell_trackers(self, action: str, *arguments: Any) -> None:
         for name, tracker in self.trackers.items():
