@@ -1,0 +1,93 @@
+"""A chat's history, as the tokens that the model's training would have shown it."""
+
+from pathlib import Path
+from typing import Any
+
+from trueup.data.rows import PLACEHOLDER, BadRow, as_messages, fill
+from trueup.data.template import Template
+from trueup.errors import UserError, note, warn
+from trueup.model.source import ModelSource
+from trueup.records import Message
+from trueup.report.history import read_tree
+
+
+class TooLong(UserError):
+    pass
+
+
+class Conversation:
+    """Where `system` or `prompt_template` is None, that of the model's run is used."""
+
+    def __init__(
+        self, source: ModelSource, system: str | None, prompt_template: str | None
+    ) -> None:
+        run = _settings_of_run(source)
+        self.template = Template(source.tokenizer, source.stop_ids, run.get("data.chat", True))
+        self.context_length, self.stop_texts = source.context_length, run.get("rollout.stop", [])
+        self.system = _own_unless_given(run, "data.system", system)
+        self.wrapping = _own_unless_given(run, "data.prompt_template", prompt_template)
+        self.columns = {match[2] for match in PLACEHOLDER.finditer(self.wrapping) if match[2]}
+        if self.wrapping and len(self.columns) != 1:
+            warn("A line can fill a prompt template of one column only. Type the whole prompt.")
+            self.wrapping = ""
+        self.history: list[Message] = []
+        if not self.template.is_chat:
+            note("No chat template is in use, so each line is continued as plain text, by itself.")
+        self._encode("Hi")  # a template that takes no system prompt says so before weights load
+
+    def prompt(self, line: str, max_new_tokens: int) -> list[int]:
+        """Forgets the oldest exchanges, where a reply would have no room."""
+        if (alone := len(self._encode(line))) >= self.context_length:
+            raise TooLong(
+                f"That line makes a prompt of {alone:,} tokens, and the model's context holds "
+                f"{self.context_length:,}. Shorten it."
+            )
+        most = self.context_length - min(max_new_tokens, self.context_length // 2)
+        before = len(self.history)
+        while len(ids := self._encode(line, *self.history)) > most and self.history:
+            del self.history[:2]
+        if forgotten := before - len(self.history):
+            note(
+                f"The chat has outgrown the model's context of {self.context_length:,} tokens, "
+                f"so its oldest {forgotten} messages are forgotten."
+            )
+        return ids
+
+    def remember(self, line: str, reply: str) -> None:
+        if self.template.is_chat:
+            self.history += [*as_messages(line, "user"), {"role": "assistant", "content": reply}]
+
+    def markup_ids(self) -> set[int]:
+        """The tokens that frame text. Other special tokens may be what the model was taught."""
+        tokenizer = self.template.tokenizer
+        named = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.pad_token}"
+        added = tokenizer.added_tokens_decoder.items()
+        framing = {index for index, token in added if token.special and token.content in named}
+        return framing | self.template.stop_ids
+
+    def _encode(self, line: str, *history: Message) -> list[int]:
+        try:
+            if self.wrapping:  # as in training, on the last user turn only
+                line = fill(self.wrapping, dict.fromkeys(self.columns, line))
+            if not self.template.is_chat:
+                return self.template.plain_prompt("\n\n".join(filter(None, (self.system, line))))
+            messages = [*as_messages(self.system, "system"), *history, *as_messages(line, "user")]
+            return self.template.chat_prompt(messages, None)
+        except BadRow as error:
+            raise UserError(f"The model cannot be given this chat: {error}.") from None
+
+
+def _settings_of_run(source: ModelSource) -> dict[str, Any]:
+    """Of the run whose model or checkpoint this is. Any other model has none."""
+    folder = Path(source.adapter or source.base)
+    for run in folder.parents if folder.is_absolute() else ():
+        is_ours = folder.relative_to(run).parts[0] in ("model", "checkpoints")
+        if is_ours and "run_format" in read_tree(run / "environment.json"):
+            return read_tree(run / "config.yaml")
+    return {}
+
+
+def _own_unless_given(run: dict[str, Any], setting: str, given: str | None) -> str:
+    if given is None and setting in run:
+        note(f"Using the run's {setting}: {run[setting]!r}")
+    return str(run.get(setting, "")) if given is None else given
