@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -6,11 +7,13 @@ from pathlib import Path
 import pytest
 
 from trueup import Config, UserError
+from trueup.cli import app
 from trueup.config import load_config
 from trueup.config.messages import setting_names
 from trueup.optimizer import learning_rate
 
 ROOT = Path(__file__).parent.parent
+MANUAL = ROOT / "docs/settings.md"
 SFT = ["method=sft", "model=m", "output=o", "data.train=t.jsonl"]
 GRPO = [*SFT, "method=grpo", "rewards=[math]"]
 
@@ -45,6 +48,12 @@ GRPO = [*SFT, "method=grpo", "rewards=[math]"]
         ([*SFT, "method=grpo"], "method grpo needs rewards"),
         ([*SFT, "data.encoding=klingon"], "data.encoding: is not an encoding"),
         ([*SFT, "data.encoding=hex"], "data.encoding: is not an encoding"),
+        ([*SFT, "quantize=nf4"], "so it needs LoRA. Set lora=true."),
+        ([*SFT, "lora=true", "quantize=3"], "quantize is 3; expected 'nf4', 'fp4' or 'int8'."),
+        ([*SFT, "lora=true", "quantize=4", "parallel.deepspeed=2"], "asks for deepspeed"),
+        ([*SFT, "lora=true", "quantize=4", "parallel.offload=true"], "asks for fsdp"),
+        ([*SFT, "special_tokens=<a>,<b>"], "special_tokens: <a>,<b> would be one token"),
+        ([*SFT, "train.balance_loss=-1"], "train.balance_loss is -1"),
         ([*SFT, "train.lr"], "Expected key=value"),
         (["missing.yaml"], "Cannot read the config file missing.yaml"),
         (["method=sft"], "model is required"),
@@ -73,9 +82,10 @@ def test_overrides_take_yaml_values_over_the_file(tmp_path):
     assert (config.data.train[0].path, config.data.train[0].limit) == ("a.jsonl", 5)
 
 
-@pytest.mark.parametrize("text", ["Q: {prompt}", "End with #### and a number.", "{prompt}", "007"])
+@pytest.mark.parametrize("text", ["Q: {prompt}", "End with #### and a number.", "{{ m }}", "007"])
 def test_free_text_on_the_command_line_stays_text(text):
-    assert load_config([*SFT, f"data.system={text}"]).data.system == text
+    config = load_config([*SFT, f"data.system={text}", f"chat_template={text}"])
+    assert config.data.system == config.chat_template == text
 
 
 @pytest.mark.parametrize(
@@ -107,16 +117,55 @@ def test_schedules(schedule, expected):
     assert [learning_rate(config, n) for n in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
-def test_every_setting_is_in_the_manual():
-    pages = [ROOT / "docs/settings.md", *ROOT.glob("docs/methods/*.md")]
-    documented = set(re.findall(r"`([\w.]+)`", "".join(p.read_text("utf-8") for p in pages)))
-    names = list(setting_names(Config))
-    leaves = {name for name in names if not any(other.startswith(f"{name}.") for other in names)}
-    assert {name for name in leaves - documented if not name.startswith("data.eval.")} == {
-        "data.train.name"  # only evaluation sets have one
-    }
+@pytest.mark.parametrize(
+    ("given", "kind"),
+    [
+        ("4", "nf4"),
+        ("4bit", "nf4"),
+        ("true", "nf4"),
+        ("8", "int8"),
+        ("8Bit", "int8"),
+        ("fp4", "fp4"),
+    ],
+)
+def test_quantize_has_other_names_and_settles_on_ddp(given, kind):
+    config = load_config([*SFT, "lora=true", f"quantize={given}"]).with_processes(2)
+    assert (config.quantize, config.parallel.backend) == (kind, "ddp")
 
 
-def test_a_mistake_in_the_settings_does_not_wait_for_torch():
-    code = "import sys, trueup.cli; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_quantize_needs_no_lora_to_evaluate_or_where_an_adapter_brings_it(adapter):
+    assert Config(method="sft", model="m", quantize=4, data={"eval": "e.jsonl"}).quantize
+    assert load_config([*SFT, f"model={adapter}", "quantize=4"]).quantize
+    with pytest.raises(UserError, match="needs LoRA"):
+        load_config([*SFT, f"model={adapter}", "quantize=4", "lora=null"])
+
+
+def test_the_manual_is_current():
+    generator = runpy.run_path(str(ROOT / "docs/generate_settings.py"))
+    advice = "run: python docs/generate_settings.py"
+    assert MANUAL.read_text("utf-8") == generator["page"](), advice
+
+
+def test_every_setting_is_described():
+    manual = MANUAL.read_text("utf-8")
+    meanings = dict(re.findall(r"^\| `(\S+)` \|[^|]*\| (.*) \|$", manual, re.MULTILINE))
+    meanings |= re.findall(r"^## (\w+)\n\n(.*)", manual, re.MULTILINE)
+    names = (name.replace("data.eval.", "data.train.") for name in setting_names(Config))
+    assert [name for name in names if not meanings.get(name, "")[:1].strip()] == []
+
+
+def test_help_and_mistakes_in_the_settings_do_not_wait_for_torch():
+    code = """
+import sys, typer.main, trueup.cli, trueup.report
+commands = [[name] for name in typer.main.get_command(trueup.cli.app).commands]
+for arguments in [[*command, "--help"] for command in [[], *commands]] + [["train", "seed=x"]]:
+    sys.argv = ["trueup", *arguments]
+    try:
+        trueup.cli.main()
+    except SystemExit as stopped:
+        assert stopped.code == (0 if "--help" in arguments else 2), arguments
+    assert not {"torch", "transformers"} & sys.modules.keys(), arguments
+"""
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout.count("Usage:") == 1 + len(app.registered_commands)

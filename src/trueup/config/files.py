@@ -12,7 +12,8 @@ from trueup.errors import UserError
 
 # Free text: as YAML, "Q: {prompt}" would be a mapping and "Use #### 7" would lose its end.
 TEXT_SETTINGS = (
-    *("model", "revision", "output", "data.system", "data.prompt_template", "rollout.stop"),
+    *("model", "revision", "output", "resume_from", "chat_template"),
+    *("data.system", "data.prompt_template", "rollout.stop"),
     *("log.wandb.project", "log.wandb.name", "log.wandb.entity"),
 )
 

@@ -1,4 +1,4 @@
-"""The sections of the settings. docs/settings.md says what each setting does."""
+"""The sections of the settings. docs/settings.md is generated from their docstrings."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -18,8 +18,11 @@ from trueup.config.fields import Auto, BelowOne, OneOrMany, Section, Share, Swit
 
 class Lora(Section):
     rank: PositiveInt = 16
-    alpha: PositiveFloat | None = None  # twice the rank
+    """Of each adapter's two matrices."""
+    alpha: PositiveFloat | None = None
+    """The adapter's output is scaled by alpha / rank. By default twice the rank."""
     targets: Annotated[list[Text], OneOrMany, Field(min_length=1)] = ["all-linear"]
+    """Layer names. `all-linear` is every linear layer but the head and MoE routers."""
 
     @field_validator("targets")
     @classmethod
@@ -29,21 +32,41 @@ class Lora(Section):
 
 class Train(Section):
     steps: PositiveInt | None = None
+    """The length of the run. Set this or `train.epochs`."""
     epochs: PositiveFloat | None = None
+    """With neither this nor `train.steps`, 1. An epoch's last batch may be smaller."""
     batch_size: PositiveInt = 16
+    """Rows a step, over all processes. There is no micro-batch or accumulation setting."""
     tokens_per_pack: Auto | PositiveInt = "auto"
+    """For each process. It changes only memory and speed. A longer sequence gets a pack to
+    itself."""
     activation_checkpointing: Auto | bool = "auto"
+    """Recomputes activations, to save memory. `auto`: when the longest sequence would not fit
+    otherwise, by an estimate, or has over 8,192 tokens."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """`adamw`, or `sgd` with no momentum."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    """AdamW's."""
     lr: NonNegativeFloat | None = None
+    """By default 2e-5 in SFT, 1e-5 for a reward model and else 1e-6; ten times that under LoRA."""
     min_lr: NonNegativeFloat = 0.0
+    """Where the schedule ends."""
     schedule: Literal["constant", "linear", "cosine"] | None = None
+    """Of the learning rate. By default `cosine`; in RL `constant`."""
     warmup_steps: NonNegativeInt | None = None
+    """Step n of these w runs at n/w of the rate. Set this or `train.warmup_ratio`."""
     warmup_ratio: Share | None = None
+    """The warm-up, as a share of the run's steps."""
     weight_decay: NonNegativeFloat = 0.0
+    """On matrices, not on norms and biases."""
     clip_norm: PositiveFloat | None = 1.0
+    """The largest norm of the gradient. `null` for no clipping."""
     normalize: Literal["token", "sample", "constant"] = "token"
+    """How [targets are weighed](methods/README.md#what-they-share) in SFT and RL. `constant` is for
+    RL."""
     balance_loss: NonNegativeFloat = 0.0
+    """The weight of the load-balancing loss of a mixture of experts. Above 0, the update depends on
+    the packs."""
 
     @model_validator(mode="after")
     def _one_of_each_pair(self) -> "Train":
@@ -56,20 +79,31 @@ class Train(Section):
 
 
 class Rollout(Section):
-    samples: PositiveInt | None = None  # 8; in PPO 1
+    samples: PositiveInt | None = None
+    """Completions a prompt. By default 8; in PPO 1."""
     max_new_tokens: PositiveInt = 512
+    """The longest completion."""
     temperature: PositiveFloat = 1.0
+    """For the sampler and the trainer's log-probs alike."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Below 1, the gradient is biased: the trainer does not cut the tail."""
     stop: Annotated[list[Text], OneOrMany] = []
+    """Texts that end a completion and stay in it. The model's stop tokens always do."""
     kv_memory_gb: Auto | PositiveFloat = "auto"
+    """For the sampler's keys and values. `auto`: half the spare memory; on a CPU at most 2."""
 
 
 class Reward(Section):
     name: Text | Callable[..., Any] | None = None
+    """A built-in reward, `file.py:function` or `module:function`; from Python, a callable."""
     model: Text | None = None
+    """In place of a name: a reward run, or a sequence classifier."""
     weight: float = 1.0
+    """Its factor in the total reward."""
     args: dict[str, Any] = {}
+    """Keyword arguments for the function."""
     label: Text | None = None
+    """Its name in the metrics. By default the function's or folder's name."""
 
     @model_validator(mode="before")
     @classmethod
@@ -85,8 +119,11 @@ class Reward(Section):
 
 class Eval(Section):
     every: PositiveInt | None = None
+    """Steps between evaluations. One also runs before the first step, and one after the last."""
     samples: PositiveInt = 1
+    """RL: completions a prompt."""
     temperature: NonNegativeFloat = 0.0
+    """RL: 0 is greedy."""
 
     @model_validator(mode="after")
     def _samples_differ(self) -> "Eval":
@@ -97,7 +134,9 @@ class Eval(Section):
 
 class Best(Section):
     metric: Text
+    """Such as `eval/loss`. `checkpoint.best: eval/loss` is short for it."""
     mode: Literal["min", "max"] | None = None
+    """By default `min` if the metric's name ends in `loss`, else `max`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -111,17 +150,27 @@ class Best(Section):
 
 class Checkpoint(Section):
     every: PositiveInt | None = 100
+    """Steps between checkpoints. The last step is saved too. `null` for neither."""
     keep: PositiveInt = 2
+    """How many of the newest are kept."""
     best: Best | None = None
+    """Also keeps the step where a metric was best."""
 
 
 class Parallel(Section):
     processes: PositiveInt | None = None
+    """Over all nodes. By default the launcher's count; else all accelerators; else 1."""
     backend: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    """Whether each process holds all weights, as under `ddp`, or a shard of them."""
     launcher: Literal["local", "ray"] = "local"
+    """What starts the processes."""
     sequence: PositiveInt = 1
-    deepspeed: Literal[1, 2, 3] | dict[str, Any] | Text | None = None  # a stage, or its JSON
+    """Processes that share each sequence."""
+    deepspeed: Literal[1, 2, 3] | dict[str, Any] | Text | None = None
+    """A ZeRO stage, or a DeepSpeed JSON file or its content. It selects that backend, whose stage
+    is 3 without it."""
     offload: bool = False
+    """Keeps the optimizer, and sharded weights, in host memory."""
 
     @property
     def named_backend(self) -> str:
@@ -133,9 +182,13 @@ class Parallel(Section):
 
 class RopeScaling(Section):
     rope_type: Literal["linear", "yarn", "llama3"]
+    """How positions are scaled."""
     factor: Annotated[float, Field(ge=1)]
+    """By how much. The model's limit grows by it, unless `context_length` is set."""
     original_max_position_embeddings: PositiveInt | None = None
+    """The length that is scaled from. By default the model's."""
     rope_theta: PositiveFloat | None = None
+    """The base of the frequencies. By default the model's."""
 
     @model_validator(mode="before")
     @classmethod
@@ -147,13 +200,21 @@ class RopeScaling(Section):
 
 class Wandb(Section):
     project: Text = "trueup"
+    """The project that holds the run."""
     name: Text | None = None
+    """The run's name. By default that of the output folder."""
     entity: Text | None = None
+    """The team or user. By default wandb's own choice."""
     dir: Text | None = None
+    """For wandb's files. By default `WANDB_DIR`, else the run folder."""
     mode: Literal["online", "offline", "disabled"] | None = None
+    """By default wandb's own choice."""
 
 
 class Log(Section):
     wandb: Annotated[Wandb | None, Switch] = None
+    """`true`, or the keys below. It needs the `wandb` extra."""
     tensorboard: bool = False
+    """Writes event files into the run folder. It needs the `tensorboard` extra."""
     rollouts: Literal["all"] | NonNegativeInt = "all"
+    """RL: groups saved a step, in `rollouts.jsonl`."""

@@ -1,9 +1,11 @@
 """The whole tree of settings, and the rules that span its sections."""
 
+import re
 from functools import reduce
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt, ValidationError, field_validator
 
 from trueup.config import methods as m
 from trueup.config import sections as s
@@ -17,38 +19,79 @@ RL_SETTINGS = ("rollout", "rewards", "eval.samples", "eval.temperature", "log.ro
 RL_METHODS = ("ppo", "grpo", "gpg")
 METHOD_SECTIONS = ("dpo", "kto", *RL_METHODS)
 DEFAULT_LR = {"sft": 2e-5, "reward": 1e-5}  # else 1e-6; and ten times that under LoRA
+QUANTIZE_NAMES = {
+    "4": "nf4",
+    "4bit": "nf4",
+    "true": "nf4",
+    "8": "int8",
+    "8bit": "int8",
+    "false": None,
+}
 
 
 class Config(Section):
     """Every setting of a job. A mistake raises `UserError`."""
 
     method: Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "gpg"]
+    """What to train; see [methods](methods/README.md)."""
     model: Text
+    """A hub id, a model or LoRA adapter folder, a finished run, or a checkpoint."""
     revision: Text | None = None
+    """A branch, tag or commit of a hub model."""
     output: Text | None = None
+    """The [run folder](runs.md)."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Fixes the data order, new adapters and sampling."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Of the matrix products. `auto` is bfloat16 where the hardware has it, else float16 on an
+    accelerator and float32 on a CPU. Trained weights are always float32."""
     quantize: Literal["nf4", "fp4", "int8"] | None = None
+    """Quantizes the frozen base through bitsandbytes, the `qlora` extra. `4`, `4bit` and `true`
+    stand for `nf4`; `8` and `8bit` for `int8`. It needs LoRA, and one process or `ddp`."""
     chat_template: Text | None = None
+    """In place of the model's own: a Jinja file, another model's folder or hub id, or the
+    template's text. Saved with the model."""
     special_tokens: Annotated[list[Text], OneOrMany] = []
+    """Added to the tokenizer. Their rows of the embedding and the head are trained, under LoRA
+    too."""
     context_length: PositiveInt | None = None
+    """Raises the declared limit of a RoPE model, with RoPE unchanged. Saved with the model."""
     rope_scaling: s.RopeScaling | None = None
+    """Stretches a RoPE model's positions. Saved with the model."""
     resume_from: Text | None = None
+    """Another run, or one of its checkpoints, to [carry on
+    from](runs.md#extending-and-branching)."""
     lora: Annotated[s.Lora | None, Switch] = None
+    """`true`, or the keys below. Without it training is full. If `model` is an adapter, its
+    settings stand in for these defaults; see [chaining](chaining.md)."""
     data: Data = Data()
+    """See [data](data.md) for the shapes and files."""
     train: s.Train = s.Train()
+    """The length of the run, its batches and its optimizer."""
     rollout: s.Rollout = s.Rollout()
+    """How RL samples."""
     rewards: Annotated[list[s.Reward], OneOrMany] = []
+    """For RL: a list of [rewards](rewards.md), each with the keys below, or a name alone."""
     dpo: m.Dpo = m.Dpo()
+    """For [DPO](methods/dpo.md)."""
     kto: m.Kto = m.Kto()
+    """For [KTO](methods/kto.md)."""
     ppo: m.Ppo = m.Ppo()
+    """For [PPO](methods/ppo.md)."""
     grpo: m.Grpo = m.Grpo()
+    """For [GRPO](methods/grpo.md)."""
     gpg: m.Gpg = m.Gpg()
+    """For [GPG](methods/gpg.md)."""
     parallel: s.Parallel = s.Parallel()
+    """See [many processes](parallel.md)."""
     eval: s.Eval = s.Eval()
+    """When and how `data.eval` is [scored](methods/README.md#evaluation)."""
     checkpoint: s.Checkpoint = s.Checkpoint()
+    """What is kept for [resuming](runs.md#resuming)."""
     log: s.Log = s.Log()
+    """What is recorded beside `metrics.jsonl`."""
     check: Check = Check()
+    """The [rehearsal](check.md) of a job."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -69,8 +112,23 @@ class Config(Section):
         best = self.checkpoint.best
         if best and best.metric.startswith("eval/") and not self.data.eval:
             problems.append(f"checkpoint.best is {best.metric}, which needs data.eval.")
+        if self.quantize:
+            problems += self._quantize_problems()
         if problems:
             raise UserError("\n".join(problems))
+
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _other_names(cls, value: Any) -> Any:
+        return QUANTIZE_NAMES.get(str(value).lower(), value)
+
+    @field_validator("special_tokens")
+    @classmethod
+    def _each_once(cls, tokens: list[str]) -> list[str]:
+        for token in tokens:
+            if re.search(r"[>\]], ?[<\[]", token):
+                raise ValueError(f"{token} would be one token. Write a list: ['<a>', '<b>']")
+        return list(dict.fromkeys(tokens))
 
     @property
     def is_rl(self) -> bool:
@@ -134,7 +192,8 @@ class Config(Section):
                 f"parallel.sequence is {self.parallel.sequence}, so parallel.processes must be a "
                 f"multiple of that, but it is {count}."
             )
-        return self.replace({"parallel.processes": count})
+        backend = "ddp" if self.quantize else self.parallel.backend
+        return self.replace({"parallel.processes": count, "parallel.backend": backend})
 
     def replace(self, changes: dict[str, Any]) -> "Config":
         """A copy with some settings, named with dots, changed. For values that trueup works out."""
@@ -160,6 +219,22 @@ class Config(Section):
             section, _, key = name.rpartition(".")
             (plain.get(section, {}) if section else plain).pop(key, None)
         return plain
+
+    def _quantize_problems(self) -> list[str]:
+        problems = []
+        folders = (Path(self.model).expanduser() / inner for inner in ("", "model"))
+        is_adapter = any((folder / "adapter_config.json").exists() for folder in folders)
+        carries_lora = is_adapter and "lora" not in self.model_fields_set
+        if self.data.train and not (self.lora or carries_lora):
+            problems.append(
+                "quantize freezes the model's weights, so it needs LoRA. Set lora=true."
+            )
+        if (backend := self.parallel.named_backend) in ("fsdp", "deepspeed"):
+            problems.append(
+                f"quantize runs on one process or under ddp, but `parallel` asks for {backend}. "
+                "Remove quantize, or parallel.backend, parallel.deepspeed and parallel.offload."
+            )
+        return problems
 
     def _differs_from_default(self, name: str) -> bool:
         path = name.split(".")
