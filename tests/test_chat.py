@@ -49,11 +49,11 @@ def says(monkeypatch):
     def script(*tokens):
         coming = itertools.cycle(tokens)
 
-        def steer(module, inputs, logits):
-            if isinstance(module, torch.nn.Linear) and module.out_features == tiny.VOCABULARY:
+        def steer(module, inputs, output):
+            if hasattr(output, "logits"):
                 if (token := next(coming)) is None:
                     raise KeyboardInterrupt
-                logits[..., token] = 1e4
+                output.logits[..., token] = 1e4
 
         hooks.append(torch.nn.modules.module.register_module_forward_hook(steer))
 
@@ -98,6 +98,12 @@ def test_a_runs_own_prompts_are_used_unless_told_otherwise(chat, train, prompts,
     for system in ("Be long.", ""):
         chat(run, b"a\n", "--system", system)
         assert prompts[-1] == rendered("On a:", system=system)
+
+
+def test_a_token_that_a_qlora_run_added_is_shown_and_markup_is_not(chat, train, says):
+    run = train(lora=True, quantize="nf4", special_tokens="<tool>").output
+    says(tiny.TURN_START, len(TOKENIZER), *ids("x"), tiny.TURN_END)
+    assert chat(run, b"a")[:2] == (0, "<tool>x\n")
 
 
 def test_characters_stream_whole_and_ctrl_c_ends_only_the_reply(

@@ -48,10 +48,9 @@ GRPO = [*SFT, "method=grpo", "rewards=[math]"]
         ([*SFT, "method=grpo"], "method grpo needs rewards"),
         ([*SFT, "data.encoding=klingon"], "data.encoding: is not an encoding"),
         ([*SFT, "data.encoding=hex"], "data.encoding: is not an encoding"),
-        ([*SFT, "quantize=nf4"], "so it needs LoRA. Set lora=true."),
         ([*SFT, "lora=true", "quantize=3"], "quantize is 3; expected 'nf4', 'fp4' or 'int8'."),
-        ([*SFT, "lora=true", "quantize=4", "parallel.deepspeed=2"], "asks for deepspeed"),
-        ([*SFT, "lora=true", "quantize=4", "parallel.offload=true"], "asks for fsdp"),
+        ([*SFT, "lora=true", "quantize=4", "parallel.deepspeed=2"], "cannot be sharded"),
+        ([*SFT, "lora=true", "quantize=4", "parallel.offload=true"], "or offloaded"),
         ([*SFT, "special_tokens=<a>,<b>"], "special_tokens: <a>,<b> would be one token"),
         ([*SFT, "train.balance_loss=-1"], "train.balance_loss is -1"),
         ([*SFT, "train.lr"], "Expected key=value"),
@@ -117,27 +116,10 @@ def test_schedules(schedule, expected):
     assert [learning_rate(config, n) for n in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("given", "kind"),
-    [
-        ("4", "nf4"),
-        ("4bit", "nf4"),
-        ("true", "nf4"),
-        ("8", "int8"),
-        ("8Bit", "int8"),
-        ("fp4", "fp4"),
-    ],
-)
-def test_quantize_has_other_names_and_settles_on_ddp(given, kind):
-    config = load_config([*SFT, "lora=true", f"quantize={given}"]).with_processes(2)
-    assert (config.quantize, config.parallel.backend) == (kind, "ddp")
-
-
-def test_quantize_needs_no_lora_to_evaluate_or_where_an_adapter_brings_it(adapter):
-    assert Config(method="sft", model="m", quantize=4, data={"eval": "e.jsonl"}).quantize
-    assert load_config([*SFT, f"model={adapter}", "quantize=4"]).quantize
-    with pytest.raises(UserError, match="needs LoRA"):
-        load_config([*SFT, f"model={adapter}", "quantize=4", "lora=null"])
+def test_quantize_has_other_names():
+    names = ["4", "4bit", "true", "8", "8Bit", "fp4", "false"]
+    kinds = [load_config([*SFT, "lora=true", f"quantize={name}"]).quantize for name in names]
+    assert kinds == ["nf4", "nf4", "nf4", "int8", "int8", "fp4", None]
 
 
 def test_the_manual_is_current():

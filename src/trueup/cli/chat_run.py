@@ -1,5 +1,6 @@
 """`trueup chat`. Replies go to stdout, and all else to stderr."""
 
+import random
 import re
 import sys
 from collections.abc import Iterator
@@ -47,7 +48,7 @@ def run_chat(
             continue
         limit = min(max_new_tokens, source.context_length - len(prompt))
         reply, is_cut = Reply(conversation), False
-        request = Request([prompt], 1, limit, temperature, key=(torch.seed(),))
+        request = Request([prompt], 1, limit, temperature, key=(random.getrandbits(63),))
         with suppress(KeyboardInterrupt):
             is_cut = not StockSampler(policy, reply).sample(request)[0][0].finished
         reply.finish()

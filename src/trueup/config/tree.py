@@ -2,7 +2,6 @@
 
 import re
 from functools import reduce
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationError, field_validator
@@ -19,14 +18,7 @@ RL_SETTINGS = ("rollout", "rewards", "eval.samples", "eval.temperature", "log.ro
 RL_METHODS = ("ppo", "grpo", "gpg")
 METHOD_SECTIONS = ("dpo", "kto", *RL_METHODS)
 DEFAULT_LR = {"sft": 2e-5, "reward": 1e-5}  # else 1e-6; and ten times that under LoRA
-QUANTIZE_NAMES = {
-    "4": "nf4",
-    "4bit": "nf4",
-    "true": "nf4",
-    "8": "int8",
-    "8bit": "int8",
-    "false": None,
-}
+QUANTIZE_NAMES = {"4": "nf4", "4bit": "nf4", "true": "nf4", "8": "int8", "8bit": "int8"}
 
 
 class Config(Section):
@@ -47,7 +39,8 @@ class Config(Section):
     accelerator and float32 on a CPU. Trained weights are always float32."""
     quantize: Literal["nf4", "fp4", "int8"] | None = None
     """Quantizes the frozen base through bitsandbytes, the `qlora` extra. `4`, `4bit` and `true`
-    stand for `nf4`; `8` and `8bit` for `int8`. It needs LoRA, and one process or `ddp`."""
+    stand for `nf4`; `8` and `8bit` for `int8`. It needs LoRA, and one process or `ddp`. An
+    adapter's own way carries over, unless this is `null`."""
     chat_template: Text | None = None
     """In place of the model's own: a Jinja file, another model's folder or hub id, or the
     template's text. Saved with the model."""
@@ -112,15 +105,18 @@ class Config(Section):
         best = self.checkpoint.best
         if best and best.metric.startswith("eval/") and not self.data.eval:
             problems.append(f"checkpoint.best is {best.metric}, which needs data.eval.")
-        if self.quantize:
-            problems += self._quantize_problems()
+        if self.quantize and self.parallel.named_backend in ("fsdp", "deepspeed"):
+            problems.append(
+                "quantize: quantized weights cannot be sharded or offloaded. Remove it, or "
+                "parallel.backend, parallel.deepspeed and parallel.offload."
+            )
         if problems:
             raise UserError("\n".join(problems))
 
     @field_validator("quantize", mode="before")
     @classmethod
     def _other_names(cls, value: Any) -> Any:
-        return QUANTIZE_NAMES.get(str(value).lower(), value)
+        return None if value is False else QUANTIZE_NAMES.get(str(value).lower(), value)
 
     @field_validator("special_tokens")
     @classmethod
@@ -192,8 +188,7 @@ class Config(Section):
                 f"parallel.sequence is {self.parallel.sequence}, so parallel.processes must be a "
                 f"multiple of that, but it is {count}."
             )
-        backend = "ddp" if self.quantize else self.parallel.backend
-        return self.replace({"parallel.processes": count, "parallel.backend": backend})
+        return self.replace({"parallel.processes": count})
 
     def replace(self, changes: dict[str, Any]) -> "Config":
         """A copy with some settings, named with dots, changed. For values that trueup works out."""
@@ -219,22 +214,6 @@ class Config(Section):
             section, _, key = name.rpartition(".")
             (plain.get(section, {}) if section else plain).pop(key, None)
         return plain
-
-    def _quantize_problems(self) -> list[str]:
-        problems = []
-        folders = (Path(self.model).expanduser() / inner for inner in ("", "model"))
-        is_adapter = any((folder / "adapter_config.json").exists() for folder in folders)
-        carries_lora = is_adapter and "lora" not in self.model_fields_set
-        if self.data.train and not (self.lora or carries_lora):
-            problems.append(
-                "quantize freezes the model's weights, so it needs LoRA. Set lora=true."
-            )
-        if (backend := self.parallel.named_backend) in ("fsdp", "deepspeed"):
-            problems.append(
-                f"quantize runs on one process or under ddp, but `parallel` asks for {backend}. "
-                "Remove quantize, or parallel.backend, parallel.deepspeed and parallel.offload."
-            )
-        return problems
 
     def _differs_from_default(self, name: str) -> bool:
         path = name.split(".")

@@ -34,13 +34,14 @@ class Chart:
 
 
 class Axis:
+    """From one tick to another; but an axis of `whole` steps ends at the last step."""
+
     def __init__(self, low: float, high: float, whole: bool = False, log: bool = False) -> None:
         self.log = log
         if log:
             low, high = math.log10(low), math.log10(high)
         if math.isclose(low, high, rel_tol=1e-6, abs_tol=1e-30):
-            room = 1 if whole or not low else abs(low) / 10
-            low, high = low - room, high + room
+            low, high = (low - abs(low) / 10, high + abs(low) / 10) if low else (0, 1)
         power = 10.0 ** math.floor(math.log10((high - low) / 5))
         stride = next(n * power for n in (1, 2, 5, 10) if n * power >= (high - low) / 5)
         self.stride = max(stride, 1) if whole or log else stride

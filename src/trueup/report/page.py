@@ -91,7 +91,7 @@ def _summary(run: Run, name: str) -> dict[str, Any]:
         facts["tokens/s"] = f"{totals.get('tokens', 0) / seconds:,.0f}"
     notes = []
     if skipped := totals.get("skipped"):
-        notes.append(f"{skipped:,.0f} of its steps changed nothing, and count as skipped.")
+        notes.append(f"Steps that were skipped, and changed nothing: {skipped:,.0f}.")
     if lines := run.damaged_lines:
         notes.append(
             f"metrics.jsonl is damaged at line {lines[0]:,}. Lines left out: {len(lines):,}."
