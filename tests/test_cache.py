@@ -298,7 +298,7 @@ def test_bad_rows_stop_a_large_file_early(load, save, cache, small_chunks):
 
 @pytest.mark.parametrize("as_list", [False, True])
 def test_a_file_is_never_held_whole(load, save, monkeypatch, small_chunks, as_list):
-    monkeypatch.setattr("trueup.data.json_stream.BLOCK", 1000)
+    monkeypatch.setattr("trueup.data.formats.json_stream.BLOCK", 1000)
     rows = [{"text": "a", "unused": "b" * 50_000}] * 400
     path = save([rows] if as_list else rows)
     load(save(ROWS, "first.jsonl"))  # imports are not the data's

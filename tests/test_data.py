@@ -8,7 +8,8 @@ import tiny
 from tiny import chat
 
 from trueup import UserError
-from trueup.data.json_stream import split_json
+from trueup.data.formats import split_file
+from trueup.data.formats.reading import Reading
 from trueup.job import Job
 
 ROWS = [{"prompt": "007?", "completion": "NA"}, {"prompt": "Ça\u2028va?", "completion": "是"}]
@@ -62,7 +63,7 @@ def test_ordinary_variants_give_the_clean_files_tokens(shown, tmp_path, text, na
 
 def test_another_encoding_is_named_and_then_read(shown, tmp_path):
     (tmp_path / "a.jsonl").write_text(JSONL, encoding="utf-16")
-    with pytest.raises(UserError, match=r"a\.jsonl is not utf-8 text\. Set data\.encoding"):
+    with pytest.raises(UserError, match=r"a\.jsonl: it is not utf-8 text\. Set data\.encoding"):
         shown(tmp_path / "a.jsonl")
     assert shown(tmp_path / "a.jsonl", data__encoding="utf-16") == CLEAN
 
@@ -72,7 +73,7 @@ def test_another_encoding_is_named_and_then_read(shown, tmp_path):
     [
         ('{"prompt": "a", "completion": "b"', "line 3: not valid JSON"),
         ("My training data", "line 3: not valid JSON"),
-        ("[" * 100_000, "line 3: not usable JSON"),
+        ("[" * 100_000, "line 3: it is nested deeper than the limit of 64"),
         ('"text"', "line 3: a row should be an object"),
         ('{"q": "a"}', "line 3: there is no messages, prompt or text. Its columns are: q."),
         ('{"prompt": "a", "completion": null}', "line 3: there is no reply"),
@@ -101,12 +102,13 @@ def test_a_file_may_be_cut_into_blocks_anywhere(tmp_path, monkeypatch, indent):
     values = [*ROWS, -1.5e-300, 10**40, float("-inf"), None, "\U0001f600" * 9, {"a": [[], {}]}]
     texts = [json.dumps(value, indent=indent) for value in values]
     path = tmp_path / "a.json"
-    path.write_text(f"[ ]\n[{' , '.join(texts)}]\n" + "\n".join(texts))
-    whole = list(split_json(path, "utf-8"))
-    assert [text for _, text in whole] == texts * 2
+    objects = [f'{{"a": {text}}}' for text in texts]
+    path.write_text(f"[ ]\n[{' , '.join(texts)}]\n" + "\n".join([*objects, "no JSON"]))
+    whole = list(split_file(path, "utf-8", Reading()))
+    assert [text for _, text in whole] == [*texts, *objects, "no JSON"]
     for block in range(1, 99):
-        monkeypatch.setattr("trueup.data.json_stream.BLOCK", block)
-        assert list(split_json(path, "utf-8")) == whole
+        monkeypatch.setattr("trueup.data.formats.json_stream.BLOCK", block)
+        assert list(split_file(path, "utf-8", Reading())) == whole
 
 
 @pytest.mark.parametrize(
@@ -116,9 +118,9 @@ def test_broken_json_is_blamed_as_if_it_were_read_whole(tmp_path, text):
     with pytest.raises(json.JSONDecodeError) as whole:
         json.loads(text)
     (tmp_path / "a.json").write_text(text)
-    with pytest.raises(UserError) as error:
-        list(split_json(tmp_path / "a.json", "utf-8"))
-    assert f"line {whole.value.lineno}: not valid JSON ({whole.value.msg})" in str(error.value)
+    *_, (origin, problem) = split_file(tmp_path / "a.json", "utf-8", Reading())
+    assert origin.endswith(f"line {whole.value.lineno}")
+    assert str(problem) == f"not valid JSON ({whole.value.msg.removesuffix(' at')})"
 
 
 def test_missing_and_empty_files(shown, tmp_path):

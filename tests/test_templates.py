@@ -1,5 +1,6 @@
 """Each trained turn sees exactly the ids that inference would send."""
 
+import json
 import re
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tiny import chat
 from transformers import AutoModelForCausalLM
 
 from trueup import UserError
+from trueup.data.groups import read_rows
 from trueup.data.template import Template
 from trueup.records import Group
 
@@ -30,12 +32,12 @@ MERGES_TOOL_RESULTS = (
 REASONING = chat("a", "<think>\nhm\n</think>\n\nb", "c", "<think>\nso\n</think>\n\nd")
 
 
-def sequences(tokenizer, messages):
+def sequences(tokenizer, messages, tools=None):
     template = Template(tokenizer, {tiny.EOS}, use_chat=True)
-    found = template.chat_sequences(messages, 0, None)
+    found = template.chat_sequences(messages, 0, tools)
     starts = [s.ids[:i] for s in found for i in s.targets if not s.trained[i - 1]]
     inference = [
-        tokenizer.apply_chat_template(messages[:i], add_generation_prompt=True)["input_ids"]
+        tokenizer.apply_chat_template(messages[:i], tools, add_generation_prompt=True)["input_ids"]
         for i, message in enumerate(messages)
         if message["role"] == "assistant"
     ]
@@ -77,17 +79,101 @@ def test_where_no_token_closes_a_turn_the_next_turns_opening_is_trained():
     assert sequences(tiny.make_tokenizer(template), chat("a", "b"))[0].endswith("[b<|im_start|>]")
 
 
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
-@pytest.mark.parametrize("messages", [chat("one", "two", "three", "four"), REASONING])
-def test_published_templates(path, messages):
+def calling(*numbers, content=None):
+    calls = [
+        {"id": f"call0000{n}", "function": {"name": "look", "arguments": json.dumps({"n": n})}}
+        for n in numbers
+    ]
+    results = [{"role": "tool", "tool_call_id": c["id"], "content": "found"} for c in calls]
+    return [{"role": "assistant", "content": content, "tool_calls": calls}, *results]
+
+
+ANSWER = {"role": "assistant", "content": "four"}
+SYSTEM = {"role": "system", "content": "Be brief."}
+TOOLS = [{"name": "look", "description": "Looks it up.", "parameters": {}}]
+QWEN = {"Qwen2.5-Instruct", "Qwen3", "Qwen3-Instruct-2507"}
+NEMO = "mistralai-Mistral-Nemo-Instruct-2407"
+ALL = {path.stem for path in PUBLISHED}
+# A row, and the templates that can express it.
+CONVERSATIONS = {
+    "turns": ({"messages": chat("one", "two", "three", "four")}, ALL),
+    "system": (
+        {"messages": [SYSTEM, *chat("one", "two", "three", "four")]},
+        ALL - {"gemma-2", "Mistral-7B-Instruct-v0.2"},
+    ),
+    "reasoning": ({"messages": REASONING}, ALL),
+    "reasoning_content": (
+        {"messages": [*chat("one"), ANSWER | {"reasoning_content": "hmm"}]},
+        {"Qwen3", "DeepSeek-V3"},
+    ),
+    "tool": (
+        {"messages": [SYSTEM, *chat("one"), *calling(1), ANSWER], "tools": TOOLS},
+        {*QWEN, NEMO, "Llama-3.1"},
+    ),
+    "two tools": (
+        {"messages": [*chat("one"), *calling(1, 2), ANSWER], "tools": TOOLS},
+        {*QWEN, NEMO},
+    ),
+    "tool and text": ({"messages": [*chat("one"), *calling(1, content="Wait."), ANSWER]}, QWEN),
+}
+
+
+def published(path):
     source = path.read_text(encoding="utf-8")
     tokenizer = tiny.make_tokenizer(source)
     markers = re.findall(r"<[|\uff5c][^<>{}]+[|\uff5c]>|<(?:start|end)_of_turn>", source)
     tokenizer.add_tokens([*markers, "<|user|>"], special_tokens=True)
-    shown = "".join(sequences(tokenizer, messages))
-    for message in messages[1::2]:
-        reply = message["content"].removeprefix("<think>\n")
-        assert re.search(rf"{re.escape(reply)}<[^<>]+>\]", shown)
+    return tokenizer
+
+
+@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
+def test_published_templates_pass_or_refuse_by_name(configure, path):
+    tokenizer = published(path)
+    for name, (record, able) in CONVERSATIONS.items():
+        (row,) = read_rows("", record, configure(), has_template=True)
+        messages = row.prompt + row.reply
+        if path.stem not in able:
+            with pytest.raises(
+                UserError, match=r"the chat template (has no place for|refuses|can)"
+            ):
+                sequences(tokenizer, messages, row.tools)
+            continue
+        shown = "".join(sequences(tokenizer, messages, row.tools))
+        for message in (m for m in messages if m["role"] == "assistant"):
+            reply = message["content"].removeprefix("<think>\n")
+            if "tool_calls" in message:
+                assert re.search(r'\[[^\]]*"look", "\w+": \{"n": 1\}', shown), name
+            else:
+                assert re.search(rf"{re.escape(reply)}<[^<>]+>\]", shown), name
+            assert reply in shown
+            assert message.get("reasoning_content", "") in shown
+        assert "None" not in shown
+
+
+def test_a_prompt_that_opens_the_reasoning_has_it_closed():
+    tokenizer = tiny.make_tokenizer(tiny.CHATML.replace("assistant\n", "assistant\n<think>\n"))
+    for reply, trained in [
+        (ANSWER, "</think>\n\nfour"),
+        (ANSWER | {"reasoning_content": "hm"}, "hm\n</think>\n\nfour"),
+    ]:
+        (text,) = sequences(tokenizer, [*chat("a"), reply])
+        assert text.endswith(f"<think>\n[{trained}<|im_end|>]")
+
+
+def test_generation_tags_change_nothing():
+    tagged = tiny.CHATML.replace(
+        "{{ m.content }}", "{% generation %}{{ m.content }}{% endgeneration %}"
+    )
+    plain = sequences(tiny.make_tokenizer(), REASONING)
+    assert sequences(tiny.make_tokenizer(tagged), REASONING) == plain
+
+
+def test_special_tokens_in_messages_are_counted(train, capsys):
+    rows = [{"messages": chat(*turns)} for turns in [("a", "b"), ("a</s>", "b"), ("a", "</s><s>")]]
+    train(data__train=rows)
+    warnings = capsys.readouterr().err
+    assert re.search(r"in 2 of 3 rows, the text spells </s>, .* row 2\.", warnings)
+    assert re.search(r"in 1 of 3 rows, the text spells <s>, .* row 3\.", warnings)
 
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": "是"}}}
@@ -100,6 +186,7 @@ ONLY_TALK = tiny.CHATML.replace("in messages", "in messages if m.role != 'tool'"
     [
         (DROPS_OLD_REASONING, {"messages": [*chat("a"), CALLING]}, "tool calls"),
         (ONLY_TALK, {"prompt": [*chat("a"), {"role": "tool", "content": "1"}]}, "tool results"),
+        (ONLY_TALK.replace("tool'", "system'"), {"prompt": "a", "system": "b"}, "a system message"),
         (tiny.CHATML, {"prompt": "a", "tools": [CALL]}, "the list of tools"),
         (
             tiny.CHATML,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import (
     BeforeValidator,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -86,7 +87,7 @@ class Data(Section):
     """A file, folder or hub id; a mapping with `path` and the keys below; or a list of these."""
     eval: Sources = []
     """The rows to evaluate on, given as `data.train` is."""
-    holdout: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
+    holdout: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] | None = None
     """A fraction below 1, or a count, of the rows of `data.train`. They are picked by `seed`,
     evaluated on, and never trained on."""
     limit: PositiveInt | None = None

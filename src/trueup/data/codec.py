@@ -8,6 +8,7 @@ from trueup.config import Config
 from trueup.data.bad_rows import BadRows
 from trueup.data.groups import OPENS_REASONING, encode_row, read_rows
 from trueup.data.lengths import length_of, shorten
+from trueup.data.remarks import remarks_on
 from trueup.data.sources import Records
 from trueup.data.summary import Summary
 from trueup.data.template import Template
@@ -69,13 +70,13 @@ class Codec:
 
     def _encode_record(self, origin: str, ticket: Any) -> Chunk:
         """Apart from the other records, since a bad one must leave nothing of itself."""
-        if isinstance(ticket, BadRow):
-            raise ticket
         check_size(record := self.records.record(ticket))
         own = Chunk()
         for index, row in enumerate(self._rows(origin, record)):
             if group := self._fitted(row, own.summary):
                 own.lines.append(_line(group, row, ticket, index))
+            remarks = remarks_on(row, self.template, self.config)
+            own.summary.remarks |= dict.fromkeys(remarks, (1, origin))
         own.summary.second_sides = len(own.lines[1:])
         return own
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from trueup.config import Config
 from trueup.data.columns import our_columns
+from trueup.data.formats.text import GOES_ON
 from trueup.data.messages import as_messages
 from trueup.data.preferences import read_preferences
 from trueup.data.rows import read_row
@@ -75,7 +76,7 @@ def _trained_sequences(row: Row, reply: Content | None, template: Template) -> l
             raise BadRow(f"input_ids has {top}, but the model's tokenizer has {size:,} tokens")
         sequences = [Completion(row.ids, row.trained)]
     elif isinstance(prompt, str) and isinstance(reply, str) and not (prompt and template.is_chat):
-        sequences = [template.plain_sequence(prompt, reply)]
+        sequences = [template.plain_sequence(prompt, reply, ends=GOES_ON not in row.columns)]
     else:
         opening = as_messages(prompt, "user")
         messages = opening + as_messages(reply, "assistant")

@@ -10,8 +10,9 @@ from trueup.config import Config
 from trueup.config.data import HOLDOUT, Source
 from trueup.data.cache import cached
 from trueup.data.codec import Codec
-from trueup.data.columns import check_prompt_template
+from trueup.data.columns import check_prompt_template, known_names
 from trueup.data.dataset import Dataset, Part
+from trueup.data.formats.reading import Reading
 from trueup.data.lengths import report_overlong, settle_max_length
 from trueup.data.mixing import hold_out, weigh
 from trueup.data.sources import open_source
@@ -60,17 +61,7 @@ def load_groups(
     problems: list[str] = []
     for source in sources:
         with _gathered(problems):
-            own = config.replace(
-                {
-                    "data.columns": config.data.columns | source.columns,
-                    "data.tags": config.data.tags | source.tags,
-                    "data.limit": source.limit or config.data.limit,
-                }
-            )
-            check_prompt_template(own.data)
-            source = source.model_copy(update={"limit": own.data.limit})
-            codec = Codec(open_source(source, setting, own.data.encoding), template, own, limit)
-            parts.append(_load_part(codec, f"{setting}: {source.path or 'the list'}"))
+            parts.append(_load_part(source, setting, template, config, limit))
     dataset = Dataset(parts)
     with _gathered(problems):
         report_overlong(dataset.summary, setting, config, context_length)
@@ -91,7 +82,22 @@ def _raise_all(problems: list[str]) -> None:
         raise UserError("\n".join(dict.fromkeys(problems)))
 
 
-def _load_part(codec: Codec, name: str) -> Part:
+def _load_part(
+    source: Source, setting: str, template: Template, config: Config, max_length: int
+) -> Part:
+    name = f"{setting}: {source.path or 'the list'}"
+    source = source.model_copy(update={"limit": source.limit or config.data.limit})
+    own = {
+        "data.columns": config.data.columns | source.columns,
+        "data.tags": config.data.tags | source.tags,
+        "data.limit": source.limit,
+    }
+    config = config.replace(own)
+    check_prompt_template(data := config.data)
+    reading = Reading(known_names(data), template.count, max_length, config.is_rl)
+    codec = Codec(
+        open_source(source, setting, data.encoding, reading), template, config, max_length
+    )
     identity = codec.records.identity()
 
     def build(file: BinaryIO) -> Summary:
@@ -99,6 +105,7 @@ def _load_part(codec: Codec, name: str) -> Part:
         write_store(file, _lines(codec, name, summary))
         if codec.records.identity() != identity:  # or the entry would stand for other content
             raise UserError(f"{name} changed while it was being read. Start again.")
+        summary.notes = list(reading.notes)
         return summary
 
     if identity is not None:
@@ -106,7 +113,7 @@ def _load_part(codec: Codec, name: str) -> Part:
     else:
         summary = build(memory := io.BytesIO())
         store = Store(memory.getvalue())
-    _report(summary, name, codec.config)
+    _report(summary, name, config)
     return Part(name, store, summary, codec.decode)
 
 
@@ -152,6 +159,8 @@ def _tasks(tickets: Iterator[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]
 def _report(rows: Summary, name: str, config: Config) -> None:
     """At every start, whether or not the cache had the source."""
     _refuse_bad_rows(rows, name, config)
+    for line in rows.notes:
+        note(line)
     if rows.records == config.data.limit:
         note(f"{name} is limited to {rows.records:,} rows. Any later ones were not read.")
     if bad := rows.bad.count:

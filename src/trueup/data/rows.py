@@ -30,7 +30,8 @@ def read_row(
     if is_rl and not prompt:
         raise BadRow("there is no prompt to sample from")
     if not is_rl and not (reply.strip() if isinstance(reply, str) else reply):
-        raise BadRow(f"there is no reply to train on. {column_hint(record, 'completion')}")
+        hint = "It is empty" if isinstance(reply, str) else column_hint(record, "completion")
+        raise BadRow(f"there is no reply to train on. {hint}")
 
     columns = dict(record)
     if "answer" in ours:

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from trueup.config.data import Source
+from trueup.data import hub
 from trueup.data.digests import digest_of, digest_of_file
-from trueup.data.json_stream import split_json
-from trueup.errors import UserError, first_line, note, suggest
+from trueup.data.formats import KINDS, UNREAD_KINDS, kind_of, split_file
+from trueup.data.formats.arrow import table_row
+from trueup.data.formats.json_stream import invalid
+from trueup.data.formats.reading import Reading, Tickets
+from trueup.data.values import BadRow
+from trueup.errors import UserError, note, suggest
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-OTHER_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".zip", ".xlsx")
-DEFAULT_SPLITS = {"data.train": ["train"], "data.eval": ["validation", "test", "dev", "eval"]}
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.I)
 
 
@@ -23,7 +25,7 @@ class Records(Protocol):
     """A record may hold any object, so workers and the cache are given a plain ticket for it."""
 
     def tickets(self) -> Iterator[tuple[str, Any]]:
-        """Each record's origin and ticket."""
+        """Each record's origin, and its ticket or the BadRow that stands in its place."""
 
     def record(self, ticket: Any) -> Any: ...
 
@@ -37,20 +39,30 @@ class Files:
 
     paths: list[Path]
     encoding: str
+    reading: Reading
     limit: int | None
 
-    def tickets(self) -> Iterator[tuple[str, str]]:
-        tickets = (ticket for path in self.paths for ticket in split_json(path, self.encoding))
+    def tickets(self) -> Tickets:
+        tickets = (
+            ticket
+            for path in self.paths
+            for ticket in split_file(path, self.encoding, self.reading)
+        )
         return islice(tickets, self.limit)
 
-    def record(self, ticket: str) -> Any:
-        return json.loads(ticket)
+    def record(self, ticket: str | BadRow) -> Any:
+        if isinstance(ticket, BadRow):
+            raise ticket
+        try:
+            return json.loads(ticket)
+        except ValueError as error:
+            raise invalid(getattr(error, "msg", str(error))) from None
 
     def identity(self) -> Any:
         if not all(path.is_file() for path in self.paths):  # a pipe can be read only once
             return None
         if self.limit:  # a trial on a huge file should not read all of it
-            return digest_of(json.dumps(ticket).encode() for ticket in self.tickets())
+            return digest_of(ascii(ticket).encode() for ticket in self.tickets())
         try:
             return [(str(path), digest_of_file(path)) for path in self.paths]
         except OSError as error:
@@ -78,7 +90,7 @@ class Table(Listed):
     """`rows` is a `datasets.Dataset`."""
 
     def record(self, ticket: int) -> Any:
-        return _table_row(self.rows[ticket])
+        return table_row(self.rows[ticket])
 
     def identity(self) -> Any:
         # Its own fingerprint tells how it was made, which a random `map` does not change.
@@ -87,69 +99,61 @@ class Table(Listed):
         return [self.name, repr(self.rows.features), repr(self.rows.format), content]
 
 
-def open_source(source: Source, setting: str, encoding: str) -> Records:
+def open_source(
+    source: Source, setting: str, encoding: str, reading: Reading | None = None
+) -> Records:
     if source.path is None:
         return _from_rows(setting, source.rows, source.limit)
     path = Path(source.path).expanduser()
-    is_data_file = path.suffix.lower() in JSON_SUFFIXES + OTHER_SUFFIXES
-    is_hub_id = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and not is_data_file
-    if (path / "README.md").is_file() or (is_hub_id and not path.exists()):
-        return _from_hub(source, setting)
+    if hub.is_saved_dataset(path):
+        return _from_rows(*hub.saved_dataset(path, source, setting), source.limit)
+    is_data_file = kind_of(path) in KINDS + UNREAD_KINDS or path.suffix == ".gz"
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and not (is_data_file or path.exists()):
+        return _from_rows(*hub.hub_dataset(source, setting), source.limit)
     if not path.exists():
-        siblings = [str(other) for other in path.parent.glob("*.json*")]
+        siblings = [str(other) for other in path.parent.glob("*") if kind_of(other) in KINDS]
         hint = f" {suggest(source.path, siblings[:20])}" if siblings else ""
         raise UserError(f"{setting}: there is no file {source.path}.{hint}")
-    if source.subset or source.split:
+
+    if (path / "README.md").is_file():
+        files = hub.files_of_clone(path, source, setting)
+    elif source.subset or source.split:
         raise UserError(f"{setting}: subset and split are for hub datasets, not {source.path}.")
-    files = sorted(path.glob("[!.]*")) if path.is_dir() else [path]
-    held_out = [file for file in files if HELD_OUT_NAME.search(file.stem)]
-    if 0 < len(held_out) < len(files):
-        raise UserError(
-            f"{setting}: {path} mixes {held_out[0].name} with training files. Name the files."
-        )
+    else:
+        files = _files_of_folder(path, setting) if path.is_dir() else [path]
     for file in files:
-        if file.is_dir() or file.suffix.lower() in OTHER_SUFFIXES:
-            raise UserError(f"{setting}: {file} is not a JSON or JSONL file.")
-    return Files(files, encoding, source.limit)
+        if kind_of(file) in UNREAD_KINDS:
+            raise UserError(
+                f"{setting}: {file} is of a kind that is not read. Unpack it, or save it as JSONL, "
+                "JSON, CSV, TSV, Parquet or text; any of them may be gzipped."
+            )
+    return Files(files, encoding, reading or Reading(), source.limit)
 
 
-def _from_hub(source: Source, setting: str) -> Records:
-    import datasets  # slow to import, and local files do not need it
-
-    try:
-        splits = datasets.load_dataset(source.path, source.subset)
-    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        hint = f" Choose one with {setting}.subset." if "config name" in str(error).lower() else ""
-        raise UserError(
-            f"{setting}: {source.path} is not a file, and does not load as a hub dataset. "
-            f"{' '.join(str(error).splitlines()[:2]) or first_line(error)}{hint}"
-        ) from None
-    wanted = [source.split] if source.split else DEFAULT_SPLITS[setting]
-    split = next((name for name in wanted if name in splits), None)
-    if split is None:
-        raise UserError(
-            f"{setting}: {source.path} has no split {wanted[0]}. "
-            f"Set {setting}.split to one of: {', '.join(splits)}."
+def _files_of_folder(folder: Path, setting: str) -> list[Path]:
+    names = sorted(path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
+    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    wanted = [name for name in names if kind_of(name) in KINDS + UNREAD_KINDS] or names
+    if others := sorted({*names} - {*wanted}):
+        shown = ", ".join(map(str, others[:5]))
+        note(
+            f"{setting}: {len(others)} files of {folder} are of no known kind, so unread: {shown}."
         )
-    note(f"{setting}: the {split} split of {source.path}.")
-    return _from_rows(f"{source.path} ({split})", splits[split], source.limit)
+    for what, some in {
+        "training files": [name for name in wanted if HELD_OUT_NAME.search(str(name))],
+        "files of rows": [name for name in wanted if kind_of(name) in (".txt", ".md")],
+    }.items():
+        if 0 < len(some) < len(wanted):
+            raise UserError(f"{setting}: {folder} mixes {some[0]} with {what}. Name the files.")
+    return [folder / name for name in wanted]
 
 
 def _from_rows(name: str, rows: Any, limit: int | None) -> Records:
+    if hasattr(rows, "itertuples"):  # a pandas DataFrame, which iterates over its column names
+        rows = json.loads(rows[:limit].to_json(orient="records", double_precision=15))
     if not hasattr(rows, "features"):
         return Listed(name, list(islice(rows, limit)))
     # A stream has no index, and a transform may give another row each time it is asked.
     if not hasattr(rows, "select") or rows.format["type"] == "custom":
-        return Listed(name, [_table_row(row) for row in islice(rows, limit)])
+        return Listed(name, [table_row(row) for row in islice(rows, limit)])
     return Table(name, rows.select(range(limit)) if limit and limit < len(rows) else rows)
-
-
-def _table_row(row: dict[str, Any]) -> dict[str, Any]:
-    return {column: _without_nulls(value) for column, value in row.items()}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all of them, filled with nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

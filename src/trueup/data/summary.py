@@ -17,6 +17,7 @@ class Summary:
     records: int = 0  # that were read, good or bad
     bad: BadRows = field(default_factory=BadRows)
     remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # a count, the first origin
+    notes: list[str] = field(default_factory=list)  # on the files, from their readers
 
     kept: int = 0
     second_sides: int = 0  # groups that come from the same record as the one before

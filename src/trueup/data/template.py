@@ -1,34 +1,24 @@
 """Tokens from the model's own chat template. Each trained turn sees what inference would send."""
 
-import copy
-import json
+import re
 import tempfile
-from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from trueup.data.digests import digest_of_file
 from trueup.data.messages import as_messages
+from trueup.data.rendering import GREETING, MARK, Renderer, Tools
 from trueup.data.values import BadRow
-from trueup.errors import first_line
 from trueup.records import Completion, Content, Message
-
-Tools = list[dict[str, Any]] | None
-MARK = "\u2e2eMARK\u2e2e"
-
-
-class UnrenderedRow(BadRow):
-    pass
 
 
 class Template:
     def __init__(self, tokenizer: Any, stop_ids: set[int], use_chat: bool) -> None:
         self.tokenizer = tokenizer
         self.is_chat = use_chat and bool(tokenizer.chat_template)
+        self.renderer = Renderer(tokenizer, self.is_chat)
         self.end_of_turn: int | None = tokenizer.eos_token_id
         if self.end_of_turn is None:
             self.end_of_turn = min(stop_ids, default=None)
@@ -55,9 +45,26 @@ class Template:
     def vocabulary_size(self) -> int:
         return int(max(self.tokenizer.get_vocab().values())) + 1
 
+    def special_tokens_in(self, texts: list[str]) -> list[str]:
+        tokens, pattern = self._special_tokens
+        ids = {i for text in texts if tokens and pattern.search(text) for i in self._encode(text)}
+        found = (tokens[i] for i in sorted(ids & tokens.keys()))
+        return [token for token in found if any(token in text for text in texts)]  # not <unk>
+
+    @cached_property
+    def _special_tokens(self) -> tuple[dict[int, str], re.Pattern[str]]:
+        """With the markers of turns, which some tokenizers do not call special."""
+        tokens = {
+            i: token.content
+            for i, token in self.tokenizer.added_tokens_decoder.items()
+            if (token.special or token.content.startswith(("<|", "<\uff5c")))
+            and token.content not in ("<think>", "</think>")
+        }
+        return tokens, re.compile("|".join(map(re.escape, tokens.values())))
+
     def chat_prompt(self, messages: list[Message], tools: Tools) -> list[int]:
-        self._refuse_what_is_lost(messages, tools)
-        return self._encode(self._render(messages, tools, ask_for_reply=True))
+        self.renderer.refuse_what_is_lost(messages, tools)
+        return self._encode(self.renderer.render(messages, tools, ask_for_reply=True))
 
     def opens_reasoning(self, prompt: list[int]) -> bool:
         return bool(self.tokenizer.decode(prompt[-12:]).rstrip().endswith("<think>"))
@@ -67,7 +74,7 @@ class Template:
 
         That is one sequence, unless the template rewrites earlier turns as it goes.
         """
-        self._refuse_what_is_lost(messages, tools)
+        self.renderer.refuse_what_is_lost(messages, tools)
         sequences: list[tuple[list[int], list[bool]]] = []
         for turn in range(first, len(messages)):
             if messages[turn]["role"] != "assistant" or messages[turn].get("weight") == 0:
@@ -85,8 +92,8 @@ class Template:
         if isinstance(prompt, str) and isinstance(reply, str) and not (prompt and self.is_chat):
             return list(self.tokenizer.encode(prompt + reply, verbose=False))
         messages = as_messages(prompt, "user") + as_messages(reply, "assistant")
-        self._refuse_what_is_lost(messages, tools)
-        return self._encode(self._render(messages, tools, ask_for_reply=False))
+        self.renderer.refuse_what_is_lost(messages, tools)
+        return self._encode(self.renderer.render(messages, tools, ask_for_reply=False))
 
     def plain_prompt(self, text: str) -> list[int]:
         ids: list[int] = self.tokenizer.encode(text, verbose=False)
@@ -95,54 +102,27 @@ class Template:
             ids = ids[:-1]  # this tokenizer closes every text
         return bare if bare[:1] == [self.tokenizer.bos_token_id] else ids  # never two BOS
 
-    def plain_sequence(self, prompt: str, reply: str) -> Completion:
+    def count(self, text: str) -> int:
+        return len(self.plain_prompt(text))
+
+    def plain_sequence(self, prompt: str, reply: str, ends: bool = True) -> Completion:
         """With no prompt, every token that has one before it is trained."""
         whole = self.plain_prompt(prompt + reply)
         context = self.plain_prompt(prompt) if prompt else whole[:1]
         if whole[: len(context)] != context:
             whole = context + self._encode(reply)
         eos = self.tokenizer.eos_token_id
-        if eos is not None and whole[-1:] != [eos]:
+        if ends and eos is not None and whole[-1:] != [eos]:
             whole.append(eos)
         return Completion(whole, [index >= len(context) for index in range(len(whole))])
 
     def _turn(self, messages: list[Message], tools: Tools) -> tuple[list[int], list[int]]:
         """The ids that inference would send before the last message, and the ids of that reply."""
-        before = self._render(messages[:-1], tools, ask_for_reply=True)
-        after = self._render(messages, tools, ask_for_reply=False)
-        content = messages[-1]["content"]
-        reasoning = str(messages[-1].get("reasoning_content", "")).strip()
-        if reasoning not in after[len(before) :]:
-            raise BadRow(
-                "the chat template has no place for reasoning_content. "
-                "Move it into the content, inside <think> and </think>"
-            )
-        loses_reasoning = "</think>" in content and "</think>" not in after[len(before) :]
-        if not after.startswith(before) or loses_reasoning:
-            if "tool_calls" in messages[-1]:
-                raise BadRow("the chat template cannot show a tool call after its own prompt")
-            # Some prompts open the reasoning for the model.
-            opened = before.rstrip().endswith("<think>")
-            after = before + (content.removeprefix("<think>").lstrip() if opened else content)
-        context, whole = self._encode(before), self._encode(after)
+        before, written = self.renderer.turn(messages, tools)
+        context, whole = self._encode(before), self._encode(before + written)
         merged = whole[: len(context)] != context  # a token spans the boundary
-        reply = self._encode(after[len(before) :]) if merged else whole[len(context) :]
+        reply = self._encode(written) if merged else whole[len(context) :]
         return context, self._through_end_of_turn(reply)
-
-    def _refuse_what_is_lost(self, messages: list[Message], tools: Tools) -> None:
-        """A template that knows nothing of tools leaves them out without a word."""
-        no_calls = [{k: v for k, v in m.items() if k != "tool_calls"} for m in messages]
-        no_results = [m | {"content": MARK} if m["role"] == "tool" else m for m in messages]
-        for part, without in {
-            "tool calls": (no_calls, tools),
-            "tool results": (no_results, tools),
-            "the list of tools": (messages, None),
-        }.items():
-            if without != (messages, tools):
-                whole = self._render(messages, tools, ask_for_reply=False)
-                with suppress(UnrenderedRow):  # then the template does read that part
-                    if self._render(*without, ask_for_reply=False) == whole:
-                        raise BadRow(f"the chat template has no place for {part}")
 
     def _through_end_of_turn(self, reply: list[int]) -> list[int]:
         """Drops what the template puts between turns, such as a newline."""
@@ -155,11 +135,11 @@ class Template:
 
     def _token_after_a_reply(self) -> int | None:
         """Where a template closes no turn, as GLM's, the next turn's first token does it."""
-        user, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": MARK}
+        user, reply = GREETING, {"role": "assistant", "content": MARK}
         added = self.tokenizer.added_tokens_decoder
         for messages in ([user, reply], [user, reply, user]):
             try:
-                rest = self._render(messages, None, ask_for_reply=False).partition(MARK)[2]
+                rest = self.renderer.render(messages, None, ask_for_reply=False).partition(MARK)[2]
             except BadRow:
                 continue
             for token in self._encode(rest):
@@ -169,33 +149,5 @@ class Template:
                     break
         return None
 
-    def _render(self, messages: list[Message], tools: Tools, ask_for_reply: bool) -> str:
-        if not self.is_chat:
-            raise BadRow("it is a conversation, but the model has no chat template")
-        if not messages:
-            raise BadRow("the conversation starts with the assistant, so there is no prompt")
-        try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    messages, tools=tools, add_generation_prompt=ask_for_reply, tokenize=False
-                )
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            if (
-                isinstance(error, TypeError)
-                and (encoded := _arguments_as_text(messages)) != messages
-            ):
-                return self._render(encoded, tools, ask_for_reply)
-            raise UnrenderedRow(f"the chat template refuses it: {first_line(error)}") from None
-
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-
-def _arguments_as_text(messages: list[Message]) -> list[Message]:
-    """For templates, as DeepSeek's, that paste a call's arguments in without encoding them."""
-    messages = copy.deepcopy(messages)
-    for function in (call["function"] for m in messages for call in m.get("tool_calls", ())):
-        if not isinstance(function["arguments"], str):
-            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    return messages

@@ -15,6 +15,7 @@ TRAINING_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 class TokenRow(Row):
     ids: list[int] = field(default_factory=list)
     trained: list[bool] = field(default_factory=list)
+    has_text: bool = False
 
 
 def read_tokens(origin: str, record: dict[str, Any], ours: dict[str, Any], settings: Data) -> Row:
@@ -44,8 +45,9 @@ def read_tokens(origin: str, record: dict[str, Any], ours: dict[str, Any], setti
         i != kept[0] and labels[i] != UNTRAINED and all(mask[i] for mask in masks.values())
         for i in kept
     ]
+    ids, has_text = [ids[i] for i in kept], bool(ours.keys() & {"messages", "prompt", "text"})
     return TokenRow(
-        origin, "", None, columns=dict(record), ids=[ids[i] for i in kept], trained=trained
+        origin, "", None, columns=dict(record), ids=ids, trained=trained, has_text=has_text
     )
 
 

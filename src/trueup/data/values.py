@@ -4,13 +4,15 @@ import json
 import re
 from typing import Any
 
+from trueup.errors import UserError
+
 MOST_CHARACTERS = 2**24  # of a row: about four million tokens
 MOST_LEVELS = 64
 TOO_LONG = f"it is over the limit of {MOST_CHARACTERS:,} characters a row"
 TOO_DEEP = f"it is nested deeper than the limit of {MOST_LEVELS} levels"
 
 
-class BadRow(Exception):
+class BadRow(UserError):
     """Says what is wrong with a row. The caller adds where it is."""
 
 

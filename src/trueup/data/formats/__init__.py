@@ -1,0 +1,53 @@
+"""Splits a file of any kind into its records, each as JSON text, holding little of it at a time."""
+
+import gzip
+import io
+import zlib
+from pathlib import Path
+from typing import Any
+
+from trueup.data.formats.arrow import split_arrow, split_parquet
+from trueup.data.formats.delimited import split_table
+from trueup.data.formats.json_stream import split_json
+from trueup.data.formats.reading import Reading, Tickets
+from trueup.data.formats.text import split_text
+from trueup.data.values import BadFile
+from trueup.errors import first_line
+
+TEXT_READERS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), split_json),
+    **dict.fromkeys((".csv", ".tsv"), split_table),
+    **dict.fromkeys((".txt", ".md"), split_text),
+}
+BINARY_READERS = {".parquet": split_parquet, ".arrow": split_arrow}
+KINDS = (*TEXT_READERS, *BINARY_READERS)
+UNREAD_KINDS = (".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".xls", ".xlsx", ".pdf", ".docx")
+LFS_POINTER = b"version https://git-lfs"
+
+
+def kind_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def split_file(path: Path, encoding: str, reading: Reading) -> Tickets:
+    """A name of no known kind, as a pipe has, is taken for JSON."""
+    kind, name = kind_of(path), str(path)
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            start = file.peek(len(LFS_POINTER))[: len(LFS_POINTER)]
+            if start == LFS_POINTER:
+                raise OSError("it is only a pointer to the data. Run git lfs pull")
+            if kind in BINARY_READERS:
+                yield from BINARY_READERS[kind](name, file)
+                return
+            if encoding == "utf-8-sig" and b"\0" in start[:8]:
+                raise UnicodeError  # UTF-16 without a BOM can pass for UTF-8
+            with io.TextIOWrapper(file, encoding) as text:
+                yield from TEXT_READERS.get(kind, split_json)(name, text, reading)
+    except UnicodeError:
+        advice = "Set data.encoding, for example to utf-16, gbk or cp1252"
+        yield name, BadFile(f"it is not {encoding.removesuffix('-sig')} text. {advice}")
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        yield name, BadFile(f"it cannot be read: {cause}")

@@ -1,0 +1,133 @@
+"""CSV and TSV. A cell stays the text that it is, unless it spells out a list of messages."""
+
+import csv
+import json
+import re
+from collections import deque
+from collections.abc import Iterator
+from itertools import chain, dropwhile, islice
+from typing import Any, TextIO
+
+from trueup.data.formats.reading import Reading, Tickets, lines_of
+from trueup.data.values import MOST_CHARACTERS, TOO_LONG, BadFile, BadRow, from_json
+
+DELIMITERS = ",\t;|"
+LINES_SEARCHED = 30  # for the header
+LONGEST_HEADER = 2**16
+ROLE = r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt)["']"""
+MESSAGES = re.compile(rf"\s*\[\s*\{{.*?{ROLE}", re.S)
+
+
+def split_table(name: str, file: TextIO, reading: Reading) -> Tickets:
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS + 1))
+    lines = enumerate(lines_of(file), 1)
+    head = list(islice(dropwhile(lambda numbered: not numbered[1].strip(), lines), LINES_SEARCHED))
+    if not head:
+        return
+    delimiters = sorted(DELIMITERS, key=lambda mark: mark != "\t" or ".tsv" not in name.lower())
+    at, delimiter = _find_header([line for _, line in head], delimiters, reading.column_names)
+    if any(line.strip(f"{DELIMITERS} \n") for _, line in head[:at]):
+        reading.notes[
+            f"{name}: line {head[at][0]} is the header; what is above it is left out."
+        ] = None
+
+    # A header typed as "a, b" says that the space belongs to the separator.
+    is_spaced = head[at][1].count(f"{delimiter} ") == head[at][1].count(delimiter) > 0
+    header: list[str] = []
+    for number, cells in _rows(chain(head[at:], lines), delimiter, is_spaced):
+        origin = f"{name}, line {number}"
+        try:
+            if isinstance(cells, BadRow):
+                raise cells
+            if not header:
+                header = _header(cells)
+            elif any(map(str.strip, cells)) and _names(cells) != header:  # as files are joined
+                yield origin, json.dumps(_record(header, cells, reading), ensure_ascii=False)
+        except BadRow as problem:
+            yield origin, problem if header else BadFile(str(problem))
+            if isinstance(problem, BadFile) or not header:
+                return
+
+
+def _find_header(lines: list[str], delimiters: list[str], known: set[str]) -> tuple[int, str]:
+    """The first line with a known column name, or else the first that is widest; its delimiter."""
+    found = []
+    for at, line in enumerate(line[:LONGEST_HEADER].replace("\0", "") for line in lines):
+        splits = {
+            d: _names(next(csv.reader([line], delimiter=d, skipinitialspace=True), []))
+            for d in delimiters
+        }
+        fits = {
+            d: (sum(name.lower() in known for name in names), sum(map(bool, names)))
+            for d, names in splits.items()
+        }
+        best = max(delimiters, key=fits.__getitem__)
+        found.append((fits[best], at, best))
+    # A title may hold one such name, so the next lines have their chance.
+    first = next((at for (hits, _), at, _ in found if hits), None)
+    near = found[:4] if first is None else found[first : first + 3]
+    return max(near, key=lambda f: f[0][1] if first is None else f[0][0])[1:]
+
+
+def _rows(
+    lines: Iterator[tuple[int, str]], delimiter: str, is_spaced: bool
+) -> Iterator[tuple[int, Any]]:
+    """Each row's first line, with its cells or its problem."""
+    own: list[tuple[int, str]] = []  # the lines of the row that is being read
+    unread: deque[tuple[int, str]] = deque()
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while numbered := unread.popleft() if unread else next(lines, None):
+            size = len(line := numbered[1]) + (size if own else 0)
+            own.append(numbered)
+            if size > MOST_CHARACTERS:
+                raise BadRow(TOO_LONG)
+            yield line
+
+    while True:
+        own.clear()
+        try:
+            for cells in csv.reader(
+                feed(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
+            ):
+                yield own[0][0], cells
+                own.clear()
+            return
+        except BadRow as problem:
+            yield own[0][0], problem if len(own) == 1 else BadFile(f"{problem}. Is a quote open?")
+        except csv.Error:
+            cause = 'its quotes do not pair up. Put such a cell in quotes, and write " in it as ""'
+            if delimiter == "\t":  # most programs write TSV with no quoting
+                yield own[0][0], own[0][1].rstrip("\n").split("\t")
+                unread.extendleft(reversed(own[1:]))
+            else:
+                yield own[0][0], (BadRow if len(own) == 1 else BadFile)(cause)
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().strip("\ufeff") for cell in cells]
+
+
+def _header(cells: list[str]) -> list[str]:
+    names, seen = _names(cells), set()
+    for name in filter(None, map(str.lower, names)):
+        if name in seen:
+            raise BadRow(f"the header has two columns called {name:.40}")
+        seen.add(name)
+    return names
+
+
+def _record(header: list[str], cells: list[str], reading: Reading) -> dict[str, Any]:
+    last = max((index for index, name in enumerate(header, 1) if name), default=0)
+    if any(map(str.strip, cells[last:])):
+        raise BadRow(
+            f"it has {len(cells)} cells, but the header has {last}. "
+            "Put a cell that holds the separator in quotes"
+        )
+    cells = cells + [""] * (last - len(cells))
+    record: dict[str, Any] = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    for name, cell in record.items():
+        if name.lower() in reading.column_names - {"text"} and MESSAGES.match(cell):
+            record[name] = from_json(cell, f"{name}, a list of messages,")
+    return record

@@ -1,0 +1,28 @@
+"""What the readers of files know of the job, and what they give it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TextIO
+
+from trueup.data.values import MOST_CHARACTERS, BadRow
+
+Tickets = Iterator[tuple[str, str | BadRow]]  # each record's origin, and its JSON or its problem
+
+
+@dataclass
+class Reading:
+    """The defaults are for reading a file outside a job."""
+
+    column_names: set[str] = field(default_factory=set)  # they tell a table's header from a title
+    count_tokens: Callable[[str], int] = len
+    max_length: int = MOST_CHARACTERS
+    wants_prompts: bool = False
+    notes: dict[str, None] = field(default_factory=dict)  # what the readers passed over, in order
+
+
+def lines_of(file: TextIO) -> Iterator[str]:
+    """A line past the limit of a row is cut there, so that it is never held whole."""
+    while line := file.readline(MOST_CHARACTERS + 1):
+        yield line
+        while line and not line.endswith("\n"):
+            line = file.readline(MOST_CHARACTERS)

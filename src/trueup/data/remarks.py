@@ -1,0 +1,36 @@
+"""What is worth a warning in a row that can be trained. The rows of each remark are counted."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from trueup.config import Config
+from trueup.data.template import Template
+from trueup.data.token_rows import TokenRow
+from trueup.records import Message, Row
+
+
+def remarks_on(row: Row, template: Template, config: Config) -> Iterator[str]:
+    replies = [] if config.is_rl else [*_texts([row.reply, row.worse_replies])]
+    for token in template.special_tokens_in([*_texts([row.prompt, row.tools]), *replies]):
+        yield f"the text spells {token}, which is read as that special token"
+    messages = [m for part in (row.prompt, row.reply) if isinstance(part, list) for m in part]
+    if any(m["role"] in ("user", "assistant") and _is_empty(m) for m in messages):
+        yield "a turn is empty"
+    if config.method == "sft" and row.worse_replies:
+        yield "the output is a ranked list, of which only the first is trained"
+    if isinstance(row, TokenRow) and row.has_text:
+        yield "input_ids is trained and not the text; data.columns.input_ids=null trains the text"
+    if template.renderer.closes_reasoning and any("</think>" in reply for reply in replies):
+        yield "a reply reasons, though the chat template's prompt has closed the reasoning"
+
+
+def _is_empty(message: Message) -> bool:
+    return not (message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"})
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
