@@ -1,13 +1,15 @@
 """Each family against its stock model, in each method, in full and under LoRA."""
 
 import json
+import re
+from pathlib import Path
 
 import naive
 import pytest
 import tiny
 import torch
 from steps import SGD, assert_took_gradient, checkpoint, rollouts
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import trueup
 from trueup import UserError
@@ -137,3 +139,52 @@ def test_the_balance_loss_is_the_stock_models(train, family, recompute):
 def test_the_balance_loss_needs_experts(train):
     with pytest.raises(UserError, match=r"train\.balance_loss has no effect"):
         train(train__balance_loss=0.01)
+
+
+PUBLISHED = Path(__file__).parents[2] / "shared/data/model-configs"
+SHRUNK = {"num_hidden_layers": 2, "hidden_size": 192, "intermediate_size": 32, "vocab_size": 264}
+SHRUNK |= {"num_attention_heads": 2, "num_key_value_heads": 2, "moe_intermediate_size": 16}
+SHRUNK |= {"n_routed_experts": 16, "num_experts": 8, "kv_lora_rank": 16, "first_k_dense_replace": 1}
+SHRUNK |= {"bos_token_id": tiny.BOS, "eos_token_id": tiny.EOS, "pad_token_id": tiny.EOS}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", sorted(PUBLISHED.glob("*.json")), ids=lambda file: file.stem)
+def test_a_published_config_with_smaller_sizes(train, file, tmp_path):
+    published = json.loads(file.read_text())
+    if published["model_type"] in ("chatglm", "baichuan", "phi3small"):
+        pytest.skip("an older layout, which has tests of its own")
+    published |= {key: size for key, size in SHRUNK.items() if key in published}
+    published.pop("quantization_config", None)
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    config = AutoConfig.from_pretrained(tmp_path, trust_remote_code=False)
+    model = AutoModelForCausalLM.from_config(config, trust_remote_code=False, dtype=torch.float32)
+    model.save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(published))
+    result = train(model=tmp_path, **SGD)
+    loss = naive.sft_loss(model.eval(), tmp_path, tiny.CONVERSATIONS)
+    assert result.metrics[0]["grad_norm"] == pytest.approx(
+        naive.gradient(model, loss).norm().item(), rel=1e-4
+    )
+    assert path_of(result) == "packed"
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_download_that_asks_for_flash_attention_and_its_own_code(train, tmp_path, key):
+    folder = Path(tiny.make_model(tmp_path / "download", "phi3"))
+    torch.save(naive.load(folder).state_dict(), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    (folder / "modeling.py").write_text("raise SystemExit")
+    asks = {key: "flash_attention_2", "auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | asks))
+    exported = trueup.export(train(model=folder, lora=True).output, tmp_path / "merged")
+    model = AutoModelForCausalLM.from_pretrained(exported, trust_remote_code=True)
+    assert type(model).__name__ == "Phi3ForCausalLM"
+
+
+def test_only_the_device_module_names_cuda():
+    files = Path(trueup.__file__).parent.rglob("*.py")
+    naming = [file.name for file in files if re.search(r'"cuda|\.cuda\b', file.read_text("utf-8"))]
+    assert naming == ["device.py"]

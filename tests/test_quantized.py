@@ -36,19 +36,19 @@ def on_quantized(base, kind="nf4"):
     return load
 
 
-# int8 rounds the activations too.
-@pytest.mark.parametrize(("kind", "tolerance"), [("nf4", 1e-4), ("fp4", 1e-4), ("int8", 0.1)])
-def test_the_gradient(train, wide, kind, tolerance):
+@pytest.mark.parametrize("kind", ["nf4", "fp4", "int8"])
+def test_the_gradient(train, wide, kind):
     settings, load = {"model": wide, "lora": True, "quantize": kind}, on_quantized(wide, kind)
     start, result = train(**settings, **SGD | {"train__lr": 0}), train(**settings, **SGD)
     stock = load(start.model)
     loss = naive.sft_loss(stock, wide, tiny.CONVERSATIONS)
-    assert_took_gradient(result, stock, loss, tolerance, load)
+    assert_took_gradient(result, stock, loss, load=load)
     assert '"attention": "packed"' in (result.output / "environment.json").read_text()
 
 
-def test_later_stages_and_the_export_keep_the_quantized_base(train, wide, tmp_path):
-    sft, load = train(model=wide, lora=True, quantize="nf4", **SGD), on_quantized(wide)
+@pytest.mark.parametrize("kind", ["nf4", pytest.param("int8", marks=pytest.mark.slow)])
+def test_later_stages_and_the_export_keep_the_quantized_base(train, wide, kind, tmp_path):
+    sft, load = train(model=wide, lora=True, quantize=kind, **SGD), on_quantized(wide, kind)
     grpo, stock = train("grpo", model=sft.output, **SGD), load(sft.model)
     assert grpo.metrics[0]["sampler/logprob_gap"] < 1e-4
     assert_took_gradient(grpo, stock, naive.grpo_loss(stock, rollouts(grpo)), load=load)
@@ -82,3 +82,11 @@ def test_what_cannot_be_quantized_is_refused(train, tmp_path):
     folder = tiny.make_model(tmp_path / "m", quantization_config={"quant_method": "awq"})
     with pytest.raises(UserError, match="quantized with awq"):
         train(model=folder, lora=True)
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_bfloat16(train, wide, kind):
+    low, high = (
+        train(model=wide, lora=True, quantize=kind, dtype=d) for d in ("bfloat16", "float32")
+    )
+    assert low.metrics[0]["grad_norm"] == pytest.approx(high.metrics[0]["grad_norm"], rel=0.1)

@@ -63,7 +63,8 @@ class Loader:
         policy = Policy(model, self.device, self.dtype)
         if role == "policy" and self.backend.config.train.balance_loss:
             self._check_balance(policy, source.name)
-        with visiting(model, self.backend.world) if self.backend.sharded else nullcontext():
+        whole = visiting(model, self.backend.world) if self.backend.sharded else nullcontext()
+        with loading(source.name), whole:
             check_causal(policy, source.name)
             reason = choose_path(policy)
         if reason and self.team.size > 1:
@@ -153,24 +154,21 @@ def load_head(source: ModelSource, model: Any) -> torch.Tensor:
 
 def empty_model(source: ModelSource) -> Any:
     with loading(source.name), torch.device("meta"):
-        return _kind(source).from_config(copy.deepcopy(source.config), trust_remote_code=False)
+        return _kind(source).from_config(_config(source), trust_remote_code=False)
 
 
 def load_base(
     source: ModelSource, dtype: torch.dtype, places: torch.device | dict[str, str]
 ) -> Any:
-    # SDPA cannot cap scores, and some releases of transformers then leave the cap out.
-    caps = getattr(source.config.get_text_config(), "attn_logit_softcapping", None)
     model, report = _kind(source).from_pretrained(
         source.base,
         revision=source.revision,
-        config=copy.deepcopy(source.config),
+        config=_config(source),
         dtype=dtype,
         device_map=places,
         trust_remote_code=False,
         use_kernels=False,  # by default transformers fetches code from the hub, and runs it
         output_loading_info=True,
-        attn_implementation="eager" if caps else None,
         **loading_options(source, dtype),
     )
     if missing := sorted(report["missing_keys"]):
@@ -181,6 +179,16 @@ def load_base(
     if is_quantized(model):
         prepare_quantized(model, dtype)
     return model
+
+
+def _config(source: ModelSource) -> Any:
+    config = copy.deepcopy(source.config)
+    # Never the flash-attn that a file may ask for. SDPA cannot cap scores, and may not say so.
+    caps = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    config._attn_implementation = "eager" if caps else None
+    if type(config).__module__.startswith("transformers."):
+        vars(config).pop("auto_map", None)  # it names code that what we save will not hold
+    return config
 
 
 def _kind(source: ModelSource) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trueup.errors import UserError, first_line
 from trueup.model import attention
+from trueup.model.context import declared_context
 from trueup.model.head import Shaping
 from trueup.model.long_rope import switching_length
 from trueup.model.policy import Policy
@@ -17,8 +18,10 @@ from trueup.packing import lay_out
 from trueup.records import Completion, Group
 
 # The mean gap in log-prob that rounding alone may cause.
-TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.3}
+TOLERANCE = {torch.float32: 2e-4, torch.float16: 0.05, torch.bfloat16: 0.3}
 TINY, HUGE = 2.0**-20, 2.0**40  # logits that no cap bends, and that any cap flattens
+TRIAL_LENGTH = 48
+MODEL_FAULTS = (AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 def check_causal(policy: Policy, name: str) -> None:
@@ -38,6 +41,14 @@ def choose_path(policy: Policy) -> str | None:
     if reason:
         policy.step_down()
     return reason
+
+
+def trial_ids(policy: Policy) -> list[int]:
+    """Few enough for any model's positions, and for one regime of long RoPE."""
+    config = policy.model.config.get_text_config()
+    count = min(TRIAL_LENGTH, policy.rope_switch or declared_context(config))
+    rows = config.vocab_size
+    return torch.randint(rows, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 @contextmanager
@@ -70,10 +81,9 @@ def _ruled_out_by_config(model: Any) -> str | None:
 
 def _ruled_out_by_trial(policy: Policy) -> str | None:
     model = policy.model
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    ids = torch.randint(vocabulary, (24,), generator=torch.Generator().manual_seed(0)).tolist()
+    ids = trial_ids(policy)
     first = Group(ids[:3], [Completion(ids[3:8])])
-    second = Group(ids[8:12], [Completion(ids[12:18]), Completion(ids[18:])])
+    second = Group(ids[4:-8], [Completion(ids[-8:-4]), Completion(ids[-4:])])
     pack = lay_out([first, second], policy.device)
 
     is_language_model = model.get_output_embeddings() is not None
@@ -99,7 +109,7 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
             (influence,) = torch.autograd.grad(packed[pack.owner > 0].sin().mean(), embedded[0])
     except attention.UnsupportedAttention as error:
         return str(error)
-    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+    except MODEL_FAULTS as error:
         return f"the model fails on a pack ({first_line(error)})"
     # Exactly 0 in any precision, unless a recurrence or convolution crosses the boundary.
     if influence[0, : pack.segments[0].size].abs().sum() > 0:

@@ -1,10 +1,11 @@
 """QLoRA: the frozen base's linear layers in 4 or 8 bits, through bitsandbytes."""
 
-import logging
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import BitsAndBytesConfig
 
 from trueup.config import Config
@@ -52,8 +53,7 @@ def shipped_quantization(source: ModelSource) -> str | None:
 def loading_options(source: ModelSource, dtype: torch.dtype) -> dict[str, Any]:
     if shipped_quantization(source) or not source.quantize:
         return {}
-    # Outliers are found over all tokens of a call, which would tie a row's result to its pack.
-    bits: dict[str, Any] = {"load_in_8bit": True, "llm_int8_threshold": 0.0}
+    bits: dict[str, Any] = {"load_in_8bit": True}
     if source.quantize != "int8":
         bits = {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}
         bits |= {"bnb_4bit_quant_type": source.quantize, "bnb_4bit_compute_dtype": dtype}
@@ -72,13 +72,36 @@ def in_floats(model: Any) -> Any:
 
 
 def prepare_quantized(model: Any, dtype: torch.dtype) -> None:
-    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)  # int8 warns of every cast
     for module in model.modules():
         if hasattr(module, "compute_type_is_set"):
             module.compute_dtype = dtype
             # Or a pass without gradients would repack the weights, for good, for inference.
             module.support_avx512bf16_for_cpu = False
+        elif type(module).__name__ == "Linear8bitLt":
+            module.forward = partial(_int8_forward, module, dtype)
     if any(
         parameter.ndim == 3 and "experts" in name for name, parameter in model.named_parameters()
     ):
         warn("quantize leaves this model's experts as they are, so it saves little memory.")
+
+
+def _int8_forward(layer: Any, dtype: torch.dtype, x: Tensor) -> Tensor:
+    """bitsandbytes would round `x` too, by outliers in the whole call: that is, in the pack."""
+    out: Tensor = _Int8Product.apply(
+        x.to(dtype), layer.weight.data, layer.weight.SCB[:, None] / 127
+    )
+    return out if layer.bias is None else out + layer.bias
+
+
+class _Int8Product(torch.autograd.Function):
+    """Keeps only the 8 bits for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+        ctx.save_for_backward(weight, scales)
+        return x @ (weight * scales).to(x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, scales = ctx.saved_tensors
+        return grad @ (weight * scales).to(grad.dtype), None, None

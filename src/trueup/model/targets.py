@@ -80,6 +80,7 @@ def _spelled_out(
         for name, module in layers.items()
         if module is not head
         and not isinstance(module, nn.Embedding)
+        and "Grouped" not in type(module).__name__  # no plain product, whatever its class says
         and not ROUTERS & {*name.split(".")}
     }
     if any("Mamba" in type(module).__name__ for module in model.modules()):

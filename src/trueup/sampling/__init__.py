@@ -1,11 +1,14 @@
 """Samplers: token ids in; token ids and log-probs out."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
 from trueup.config import Config
-from trueup.errors import UserError, note
+from trueup.errors import UserError, first_line, note
 from trueup.model.policy import Policy
-from trueup.model.probe import TOLERANCE
+from trueup.model.probe import MODEL_FAULTS, TOLERANCE, trial_ids
 from trueup.packing import lay_out
 from trueup.records import Group
 from trueup.sampling.batched import BatchedSampler
@@ -15,6 +18,8 @@ from trueup.sampling.stock import StockSampler
 
 __all__ = ["Request", "Sampler", "Stop", "make_sampler"]
 
+TRIAL_TOKENS = 4
+
 
 def make_sampler(policy: Policy, stop: Stop, config: Config) -> Sampler:
     sampler = _fastest(policy, stop, config)
@@ -22,25 +27,31 @@ def make_sampler(policy: Policy, stop: Stop, config: Config) -> Sampler:
 
 
 def _fastest(policy: Policy, stop: Stop, config: Config) -> Sampler:
+    never = Stop(set(), [], None)
     if policy.packed:
-        gap = _gap_to_trainer(policy)
-        if gap <= TOLERANCE[policy.dtype]:
+        trial = partial(BatchedSampler, policy, never, kv_bytes=2**30, prefill_tokens=1)
+        if not (fault := _fault_of(trial, policy)):
             kv_bytes = int(float(config.rollout.kv_memory_gb) * 2**30)
             return BatchedSampler(policy, stop, kv_bytes, int(config.train.tokens_per_pack))
-        reason = f"the batched sampler's log-probs differ from the trainer's by {gap:.2g}"
+        reason = f"the batched sampler {fault}"
         if config.parallel.sequence > 1:
             raise UserError(f"parallel.sequence cannot split {config.model}, because {reason}.")
         note(f"{config.model} runs one sequence at a time, which is slower, because {reason}.")
         policy.step_down()
-    return StockSampler(policy, stop)
+    if fault := _fault_of(partial(StockSampler, policy, never, cached=True), policy):
+        note(f"{config.model} samples with no cache, which is far slower, because its own {fault}.")
+    return StockSampler(policy, stop, cached=not fault)
 
 
 @torch.no_grad()
-def _gap_to_trainer(policy: Policy) -> float:
-    """Large where a model keeps more between tokens than one key and value a layer."""
-    prompt, never = list(range(5, 11)), Stop(set(), [], None)
-    sampler = BatchedSampler(policy, never, kv_bytes=2**30, prefill_tokens=len(prompt))
-    (completions,) = sampler.sample(Request([prompt], 2, 5, temperature=1))
+def _fault_of(make: Callable[[], Sampler], policy: Policy) -> str | None:
+    """Such as that a model keeps more between tokens than one key and value a layer."""
+    prompt = trial_ids(policy)[:-TRIAL_TOKENS]
+    try:
+        (completions,) = make().sample(Request([prompt], 2, TRIAL_TOKENS, temperature=1))
+    except MODEL_FAULTS as error:
+        return f"fails ({first_line(error)})"
     pack = lay_out([Group(prompt, completions)], policy.device)
     gaps = policy.logprobs(pack) - pack.per_target(lambda completion: completion.sampler_logprobs)
-    return gaps.abs().mean().item()
+    gap = gaps.abs().mean().item()
+    return f"gives log-probs that are off by {gap:.2g}" if gap > TOLERANCE[policy.dtype] else None

@@ -12,8 +12,9 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")  # by family
 
 
 class StockSampler:
-    def __init__(self, policy: Policy, stop: Stop) -> None:
-        self.policy, self.stop = policy, stop
+    def __init__(self, policy: Policy, stop: Stop, cached: bool) -> None:
+        """Unless `cached`, each token reads its whole sequence again."""
+        self.policy, self.stop, self.cached = policy, stop, cached
 
     @torch.no_grad()
     def sample(self, request: Request) -> list[list[Completion]]:
@@ -26,8 +27,9 @@ class StockSampler:
         cache: dict[str, Any] = {}
         while running := [index for index, draft in enumerate(drafts) if not draft.done]:
             fed = ids[:, -1:] if cache else ids
-            output = self.policy.model(input_ids=fed, use_cache=True, logits_to_keep=1, **cache)
-            cache = {name: value for name, value in output.items() if name in CACHE_NAMES}
+            options = {"use_cache": self.cached, "logits_to_keep": 1}
+            output = self.policy.model(input_ids=fed, **options, **cache)
+            cache = {name: output[name] for name in CACHE_NAMES if self.cached and name in output}
             extend([drafts[i] for i in running], output.logits[running, -1], request, self.stop)
             newest = ids.new_tensor([draft.completion.ids[-1:] for draft in drafts])
             ids = torch.cat([ids, newest], 1)
