@@ -12,7 +12,7 @@ from many import LAYOUTS, assert_same_run, on_processes, train_in, trained
 from steps import SGD, assert_took_gradient, checkpoint
 
 import trueup
-from trueup import api, learner
+from trueup import api
 from trueup.methods.sft import Sft
 
 BACKENDS = ["ddp", "fsdp", "zero1", "zero2", "zero3", "zero3-file"]
@@ -79,7 +79,7 @@ def runs(configure, model, adapter):
         layout = {"parallel": LAYOUTS[name]}
         tight = configure("grpo", **SGD, **layout)
         jobs["no copy", name] = partial(
-            patched, f"{learner.__name__}.MOST_MEMORY_FOR_A_COPY", 0, tight
+            patched, "trueup.model.memory.MOST_MEMORY_FOR_A_COPY", 0, tight
         )
         scored = configure(data__eval=tiny.CONVERSATIONS, **layout)
         jobs["eval", name] = partial(api._evaluate, scored)

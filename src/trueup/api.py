@@ -1,8 +1,10 @@
-"""`train`, `evaluate` and `export`."""
+"""`train`, `check`, `evaluate` and `export`."""
 
-from collections.abc import Iterator
+import gc
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,22 @@ import torch
 
 from trueup import loop
 from trueup.config import Config
+from trueup.config.problems import Problems
+from trueup.device import CPU
 from trueup.errors import UserError
 from trueup.job import Job
-from trueup.launch import launch
+from trueup.launch import launch, settle_launch
 from trueup.learner import Learner
 from trueup.model.export import export
 from trueup.parallel.world import World
+from trueup.preflight import stages
+from trueup.preflight.findings import Findings
+from trueup.preflight.inspection import inspect
 from trueup.records import Metrics
 from trueup.run.folder import RunFolder
-from trueup.run.trackers import check_installed
 from trueup.training import train_in
 
-__all__ = ["Result", "evaluate", "export", "train"]
+__all__ = ["Findings", "Result", "check", "evaluate", "export", "train"]
 
 
 @dataclass(frozen=True)
@@ -34,18 +40,38 @@ class Result:
 def train(config: Config) -> Result:
     """Trains, or resumes the same run where it left off, and saves the model."""
     config.require("output", "data.train")
-    check_installed(config.log)
+    if config.check.before_training == "full" and not RunFolder(str(config.output)).model.exists():
+        check(config.replace({"check.weights": True}))
+        gc.collect()  # the rehearsal's models
+    problems = Problems()
+    settled = settle_launch(config, problems)
+    if problems:  # no process will start, so the job's other problems are found here
+        inspect(settled, World(CPU), problems)
+        problems.raise_any()
     return launch(_train, config)
+
+
+def check(config: Config, known_problems: Sequence[str] = ()) -> Findings:
+    """Rehearses the job and prints what it finds. One `UserError` has all of the problems."""
+    findings, rehearses = Findings(Problems(known_problems)), stages.loads_weights(config)
+    settled = settle_launch(config, findings.problems, here=rehearses or not config.check.device_gb)
+    if rest := stages.without_weights(settled, findings):
+        findings = launch(partial(_advised, rest), config)
+    stages.conclude(findings, rehearses)
+    return findings
 
 
 def evaluate(config: Config) -> Metrics:
     """Scores `model` on `data.eval`. It writes no run folder."""
-    config.require("data.eval")
+    config.require("data.holdout" if config.data.holdout else "data.eval")
     return launch(_evaluate, config)
 
 
 def _train(config: Config, world: World) -> Result:
-    job, folder = Job(config, training=True, world=world), RunFolder(str(config.output))
+    problems, folder = Problems(), RunFolder(str(config.output))
+    job = inspect(config, world, problems)
+    Problems(problem for theirs in world.gather(problems) for problem in theirs).raise_any()
+    assert job
     with closing(job.scorer), _memory_advice():
         train_in(folder, job)
     return Result(folder.path, folder.model, world.led(folder.read_metrics))
@@ -55,6 +81,11 @@ def _evaluate(config: Config, world: World) -> Metrics:
     job = Job(config, training=False, world=world)
     with closing(job.scorer), _memory_advice():
         return loop.evaluate(Learner(job).method, job.held_out)
+
+
+def _advised(task: stages.Task, config: Config, world: World) -> Findings:
+    with _memory_advice():
+        return task(config, world)
 
 
 @contextmanager

@@ -1,20 +1,24 @@
 """Reads and checks a job's settings, data and rewards, before any weights are loaded."""
 
 import math
+from functools import cached_property
 from typing import Any
 
 from trueup.config import Config
-from trueup.config.data import Source
+from trueup.config.problems import Problems
 from trueup.data.batches import Batches
 from trueup.data.dataset import Dataset
 from trueup.data.lengths import settle_max_length
-from trueup.data.load import load_groups
+from trueup.data.load import load_data
+from trueup.data.sources import open_source
 from trueup.data.template import Template
 from trueup.device import fastest_dtype, pick_device
 from trueup.errors import UserError, warn
 from trueup.model.classifier import reward_tokenizer
-from trueup.model.lora import settle_lora
+from trueup.model.lora import adapter_settings, settle_lora
+from trueup.model.memory import Footprint
 from trueup.model.quantized import settle_quantize
+from trueup.model.shape import Shape, shape_of
 from trueup.model.source import ModelSource, find_model
 from trueup.model.vocabulary import extend_tokenizer
 from trueup.parallel.world import World
@@ -22,36 +26,110 @@ from trueup.rewards import Scorer
 
 
 class Job:
-    """All but the weights. `config` is the user's, with what can be settled without them."""
+    """All but the weights. `config` is the user's, with what can be settled without them.
+
+    One `UserError` has every mistake that does not hide behind another.
+    """
 
     def __init__(self, config: Config, training: bool, world: World | None = None) -> None:
         self.training, self.world = training, world or World(pick_device())
-        self.scorer = Scorer(config.rewards, self.world)
-        self.source = source = find_model(
-            config.model, config.revision, config.context_length, config.rope_scaling
-        )
-        self._check_kind_of_model(config)
-        extend_tokenizer(source, config.chat_template, config.special_tokens)
-        self.template = Template(source.tokenizer, source.stop_ids, config.data.chat is not False)
-        self.config = config = self._settle(config.with_preset())
-
-        self.batches = Batches(
-            self._load(config.data.train if training else [], "data.train"), config
-        )
-        names = dict.fromkeys(source.name for source in config.data.eval)
-        self.held_out = {
-            name or "": self._load([s for s in config.data.eval if s.name == name], "data.eval")
-            for name in names
-        }
-        if training:
-            self.config = config.replace(_settle_schedule(config, self.batches.per_epoch))
-        if config.method == "reward":
-            last_tokens = self.batches.groups.last_tokens
-            self.reward_tokenizer = reward_tokenizer(source, last_tokens, self.template.is_chat)
+        self.config, self.scorer = config, Scorer([], self.world)
+        problems = Problems()
+        with problems.noted():
+            self.scorer = Scorer(config.rewards, self.world)
+        try:
+            self._find_model(problems)
+        except UserError as error:
+            problems.append(str(error))
+            self._open_data(problems)
+        else:
+            with problems.noted():
+                self._load_data(problems)
+        problems.raise_any()
 
     @property
     def longest_sequence(self) -> int:
         return max(rows.longest for rows in (self.batches.groups, *self.held_out.values()))
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {
+            "data_fingerprint": self.batches.fingerprint(),
+            "model_fingerprint": self.source.fingerprint(),
+        }
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """What a run that continues from this one's checkpoints must have in common with it."""
+        config, (data, model) = self.config, self.fingerprints.values()
+        return {
+            "method": config.method,
+            "model": model,
+            "lora": config.lora and config.lora.model_dump(),
+            "train.optimizer": config.train.optimizer,
+            "ppo.critic": config.ppo.critic if config.method == "ppo" else None,
+            "order": [data, config.train.batch_size, config.seed, config.data.shuffle],
+        }
+
+    def footprint(self, config: Config) -> Footprint:
+        """`config` is this job's, with more of it settled."""
+        on_cpu = self.world.device.type == "cpu"
+        return Footprint(config, *self._shapes, self.longest_sequence, on_cpu)
+
+    def critics_start(self) -> ModelSource | None:
+        """A reward model that can read the policy's own tokens."""
+        vocabulary = self.source.tokenizer.get_vocab
+        usable = (model.source for model in self.scorer.models if model.reads_packs)
+        return next((s for s in usable if s.tokenizer.get_vocab() == vocabulary()), None)
+
+    @cached_property
+    def _shapes(self) -> tuple[list[Shape], list[Shape]]:
+        """Of the models that train, and of the reward models."""
+        config, trained = self.config, [self._shape]
+        if config.method == "ppo" and config.ppo.critic == "separate" and self.training:
+            start = self.critics_start() or self.source
+            trained.append(
+                shape_of(start, config.lora and (adapter_settings(start) or config.lora))
+            )
+        sources = [model.source for model in self.scorer.models]
+        return trained, [shape_of(source, adapter_settings(source)) for source in sources]
+
+    def _find_model(self, problems: Problems) -> None:
+        config = self.config
+        self.source = source = find_model(
+            config.model, config.revision, config.context_length, config.rope_scaling
+        )
+        with problems.noted():
+            self._check_kind_of_model(config)
+        extend_tokenizer(source, config.chat_template, config.special_tokens)
+        self.template = Template(source.tokenizer, source.stop_ids, config.data.chat is not False)
+        self.config = config = self._settle(config.with_preset())
+        with problems.noted():
+            quantize = settle_quantize(config, source, self.training)
+            self.config = config.replace({"quantize": quantize})
+        with problems.noted():
+            self._shape = shape_of(source, config.lora if self.training else None)
+
+    def _open_data(self, problems: Problems) -> None:
+        """As far as the data can be checked without a tokenizer."""
+        data = self.config.data
+        for setting, sources in (("data.train", data.train), ("data.eval", data.eval)):
+            for source in sources if self.training or setting == "data.eval" else ():
+                with problems.noted():
+                    open_source(source, setting, data.encoding)
+
+    def _load_data(self, problems: Problems) -> None:
+        context = self.source.context_length
+        config = self.config.replace({"data.max_length": settle_max_length(self.config, context)})
+        rows, self.held_out = load_data(config, self.template, context, self.training)
+        self.config, self.batches = config, Batches(rows, config)
+        for some in filter(None, (rows, *self.held_out.values())):
+            self._check_rows(some, "data.train" if some is rows else "data.eval", problems)
+        if self.training:
+            self.config = config.replace(_settle_schedule(config, self.batches.per_epoch))
+        if config.method == "reward":
+            is_chat = self.template.is_chat
+            self.reward_tokenizer = reward_tokenizer(self.source, rows.last_tokens, is_chat)
 
     def _check_kind_of_model(self, config: Config) -> None:
         if self.source.is_classifier and config.method != "reward":
@@ -72,33 +150,23 @@ class Job:
         settled = {
             "dtype": fastest_dtype(self.world.device) if config.dtype == "auto" else config.dtype,
             "lora": settle_lora(config, self.source),
-            "data.max_length": settle_max_length(config, self.source.context_length),
             "rollout.samples": config.samples,
         }
         if config.data.chat == "auto":
             settled["data.chat"] = self.template.is_chat
         if config.ppo.critic == "auto":
             settled["ppo.critic"] = "separate" if self.critics_start() else "head"
-        config = config.replace(settled)
-        return config.replace({"quantize": settle_quantize(config, self.source, self.training)})
+        return config.replace(settled)
 
-    def critics_start(self) -> ModelSource | None:
-        """A reward model that can read the policy's own tokens."""
-        vocabulary = self.source.tokenizer.get_vocab
-        usable = (model.source for model in self.scorer.models if model.reads_packs)
-        return next((s for s in usable if s.tokenizer.get_vocab() == vocabulary()), None)
-
-    def _load(self, sources: list[Source], setting: str) -> Dataset:
-        rows = load_groups(sources, setting, self.template, self.config, self.source.context_length)
-        if rows:
+    def _check_rows(self, rows: Dataset, setting: str, problems: Problems) -> None:
+        with problems.noted():
             self.scorer.check_columns(rows.columns, setting)
         if rows.top_token >= self.source.embedding_rows:
             token = self.source.tokenizer.decode([rows.top_token])
-            raise UserError(
+            problems.append(
                 f"{rows.top_token_origin}: the model has no embedding for {token}, though its "
                 "tokenizer has that token."
             )
-        return rows
 
 
 def _settle_schedule(config: Config, steps_per_epoch: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Loads a job's models onto its backend, and builds its method around them."""
 
 import platform
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -19,19 +20,19 @@ from trueup.methods.rollouts import Rollouts
 from trueup.methods.sft import Sft
 from trueup.model.load import Loader, empty_model, warn_if_cannot_stop
 from trueup.model.lora import adapter_settings
-from trueup.model.memory import settle_memory, spare_memory
+from trueup.model.memory import GB, spare_memory
 from trueup.model.policy import Policy, ScalarModel
 from trueup.model.save import save_policy, save_reward_model
 from trueup.model.twin import Twin
 from trueup.parallel.choose import make_backend
 from trueup.parallel.passes import Passes
 from trueup.parallel.sequence import Team
+from trueup.parallel.shrinking import ShrinkingPasses
 from trueup.sampling import Stop, make_sampler
 from trueup.sampling.spread import spread_sampler
 
 OFFLINE: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "kto": Kto}
 LIBRARIES = ("trueup", "torch", "transformers", "peft")
-MOST_MEMORY_FOR_A_COPY = 0.7  # of what is spare; the KV store needs the rest
 
 
 class Learner:
@@ -45,19 +46,20 @@ class Learner:
         self.twin = Twin(policy, self.backend)
         self.backend.start()
 
-        spare = spare_memory(self.backend)
-        copy_bytes = self.twin.gathered_bytes if self.backend.sharded and job.config.is_rl else 0
-        self.copy_fits = copy_bytes <= spare * MOST_MEMORY_FOR_A_COPY
-        trained = list(dict.fromkeys([policy, self.scalar.body if self.scalar else policy]))
-        spare -= copy_bytes * self.copy_fits
-        self.config = self.config.replace(
-            settle_memory(self.config, trained, job.longest_sequence, spare)
-        )
-        for model in trained if job.training and self.config.train.activation_checkpointing else ():
-            model.checkpoint_activations()
+        footprint = replace(job.footprint(self.config), packed=policy.packed)
+        spare: float = spare_memory(self.backend)
+        if device_gb := self.config.check.device_gb:
+            spare = max(0, min(spare, device_gb * GB - sum(footprint.held().values())))
+        self.copy_fits = not self.backend.sharded or footprint.copy(spare) > 0
+        self.config = self.config.replace(footprint.settle(spare))
 
+        trained = list(dict.fromkeys([policy, self.scalar.body if self.scalar else policy]))
         width = policy.model.config.get_text_config().hidden_size
-        passes = Passes(self.backend, team, int(self.config.train.tokens_per_pack), width)
+        passes = ShrinkingPasses(self.backend, team, int(self.config.train.tokens_per_pack), width)
+        if job.training and self.config.train.activation_checkpointing:
+            _recompute(trained)
+        elif job.training and job.config.train.activation_checkpointing == "auto":
+            passes.recompute = partial(_recompute, trained)
         for reward_model in job.scorer.models:
             reward_model.passes = passes
         self.method = self._method(policy, passes)
@@ -120,3 +122,8 @@ class Learner:
         if self.scalar:
             return Ppo(policy, config, passes, rollouts, self.scalar)
         return {"grpo": Grpo, "gpg": Gpg}[config.method](policy, config, passes, rollouts)
+
+
+def _recompute(models: list[Policy]) -> None:
+    for model in models:
+        model.checkpoint_activations()

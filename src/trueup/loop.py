@@ -2,8 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from trueup import signals
 from trueup.config import Config
@@ -14,6 +15,7 @@ from trueup.methods.base import Method, timed
 from trueup.optimizer import learning_rate
 from trueup.parallel.backend import Backend
 from trueup.records import Group, Metrics, count_tokens
+from trueup.run.alarms import Alarms
 from trueup.run.checkpoints import Checkpoints
 
 MAX_SKIPPED_IN_A_ROW = 3
@@ -34,15 +36,18 @@ class Loop:
     def run(self, steps_done: int) -> int | None:
         """Returns the signal, if one has stopped it early."""
         last, skipped, every = self.config.train.steps or 0, 0, self.config.checkpoint.every
+        alarms = Alarms(self.config)
         if steps_done == 0 and self.held_out:
             metrics = {"step": 0} | evaluate(self.method, self.held_out)
             self.log(metrics, [])
             self.checkpoints.is_best(metrics)  # a metric that does not exist is noticed now
         for step in range(steps_done + 1, last + 1):
-            metrics, groups = self._step(step)
+            metrics, groups = take_step(self.method, self.batches, step)
+            metrics["epoch"] = self.batches.epoch
             if self.held_out and (step == last or _is_due(step, self.config.eval.every)):
                 metrics |= evaluate(self.method, self.held_out)
             self.log(metrics, groups)
+            alarms.watch(metrics)
             skipped = 0 if math.isfinite(metrics["grad_norm"]) else skipped + 1
             if skipped:
                 limit = min(2, last) if step == last else MAX_SKIPPED_IN_A_ROW
@@ -56,30 +61,37 @@ class Loop:
                 return stops[0]
         return None
 
-    def _step(self, step: int) -> tuple[Metrics, list[Group]]:
-        lr = learning_rate(self.config, step)
-        metrics: Metrics = {"step": step, "lr": lr, "loss": 0.0, "grad_norm": 0.0}
-        with timed(metrics, "all"):
-            groups, prepared = self.method.prepare(self.batches, step)
-            with timed(metrics, "update"):
-                results = [self._update(update, lr) for update in self.method.updates(groups, step)]
-        for name in results[0] if results else ():
-            metrics[name] = statistics.fmean(result[name] for result in results)
-        metrics["skipped"] = int(not (results and math.isfinite(metrics["grad_norm"])))
-        metrics |= {"tokens": count_tokens(groups), "epoch": self.batches.epoch}
-        return metrics | prepared, groups
 
-    def _update(self, groups: list[Group], lr: float) -> Metrics:
-        metrics = self.method.add_up(groups)
-        loss_is_finite = math.isfinite(metrics["loss"])
-        metrics["grad_norm"] = self.backend.optimizer.step(lr, loss_is_finite)
-        overflowed = loss_is_finite and not math.isfinite(metrics["grad_norm"])
-        if overflowed and self.backend.optimizer.lower_loss_scale():
-            return self._update(groups, lr)  # float16: again, rather than lose the batch
-        return metrics
+def take_step(
+    method: Method, batches: Iterator[list[Group]], step: int
+) -> tuple[Metrics, list[Group]]:
+    lr = learning_rate(method.config, step)
+    metrics: Metrics = {"step": step, "lr": lr, "loss": 0.0, "grad_norm": 0.0}
+    with timed(metrics, "all"):
+        groups, prepared = method.prepare(batches, step)
+        with timed(metrics, "update"):
+            results = [
+                update(method.passes.backend, partial(method.add_up, some), lr)
+                for some in method.updates(groups, step)
+            ]
+    for name in results[0] if results else ():
+        metrics[name] = statistics.fmean(result[name] for result in results)
+    metrics["skipped"] = int(not (results and math.isfinite(metrics["grad_norm"])))
+    return metrics | {"tokens": count_tokens(groups)} | prepared, groups
 
 
-def evaluate(method: Method, sets: dict[str, Dataset]) -> Metrics:
+def update(backend: Backend, add_up: Callable[[], Metrics], lr: float) -> Metrics:
+    """`add_up` leaves the gradients, and returns the loss among its metrics."""
+    metrics = add_up()
+    loss_is_finite = math.isfinite(metrics["loss"])
+    metrics["grad_norm"] = backend.optimizer.step(lr, loss_is_finite)
+    overflowed = loss_is_finite and not math.isfinite(metrics["grad_norm"])
+    if overflowed and backend.optimizer.lower_loss_scale():
+        return update(backend, add_up, lr)  # float16: again, rather than lose the batch
+    return metrics
+
+
+def evaluate(method: Method, sets: Mapping[str, Sequence[Group]]) -> Metrics:
     """Named sets each get a prefix, and the plain headlines are the means over them."""
     results = {name: method.evaluate(list(rows)) for name, rows in sets.items()}
     metrics = {}

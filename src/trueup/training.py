@@ -1,37 +1,28 @@
 """A training run from its folder's point of view: claim it, resume, loop, and save the model."""
 
-import time
 import uuid
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any
 
 from trueup.errors import UserError, note
 from trueup.job import Job
 from trueup.learner import Learner
 from trueup.loop import Loop
-from trueup.parallel.world import World
+from trueup.preflight import quick
 from trueup.records import Group, Metrics
 from trueup.run.checkpoints import Checkpoints, find_branch, newest_whole, written_together
-from trueup.run.folder import RunFolder
+from trueup.run.folder import RunFolder, wait_until_seen
 from trueup.run.sinks import Sinks
 from trueup.signals import Stopped
-
-SHARED_FOLDER_SECONDS = 20  # a network file system shows a new file late
 
 
 def train_in(folder: RunFolder, job: Job) -> None:
     """Only the leader touches the folder, but for the processes' parts of a checkpoint."""
-    world = job.world
-    fingerprints = {
-        "data_fingerprint": job.batches.fingerprint(),
-        "model_fingerprint": job.source.fingerprint(),
-    }
+    world, fingerprints = job.world, job.fingerprints
     if len({*world.gather(str(fingerprints))}) > 1:
         raise UserError("data.train or model differs between the nodes. Give all the same files.")
     with ExitStack() as held:
         world.led(lambda: held.enter_context(folder.claimed()))
-        _check_shared(folder.lock, world)
+        wait_until_seen(folder.lock, world)
         earlier = world.led(lambda: folder.earlier_run(job.config, fingerprints))
         if world.led(folder.model.exists):
             note(f"This run has already finished. Its model is in {folder.model}.")
@@ -44,10 +35,15 @@ def train_in(folder: RunFolder, job: Job) -> None:
 
 
 def _train(folder: RunFolder, job: Job, identity: dict[str, str], held: ExitStack) -> None:
-    world, origin = job.world, _origin(job, identity)
+    world, origin = job.world, job.origin
     has_own = job.config.resume_from and world.led(lambda: newest_whole(folder.checkpoints))
     branch = None if has_own else find_branch(job.config, origin)
+    checks = job.config.check.before_training != "none"
+    if checks:
+        quick.before_loading(job)
     learner = Learner(job)
+    if checks:
+        quick.before_training(learner)
     config, backend, method = learner.config, learner.backend, learner.method
     environment = learner.environment()
     world.led(lambda: folder.describe(config, environment | identity))
@@ -77,35 +73,6 @@ def _train(folder: RunFolder, job: Job, identity: dict[str, str], held: ExitStac
         raise UserError("The trained weights are not finite, so none are saved. Lower train.lr.")
     with written_together(folder.model, world) as path:
         learner.save(path)
-
-
-def _origin(job: Job, identity: dict[str, str]) -> dict[str, Any]:
-    config = job.config
-    order = [
-        identity["data_fingerprint"],
-        config.train.batch_size,
-        config.seed,
-        config.data.shuffle,
-    ]
-    return {
-        "method": config.method,
-        "model": identity["model_fingerprint"],
-        "lora": config.lora and config.lora.model_dump(),
-        "train.optimizer": config.train.optimizer,
-        "ppo.critic": config.ppo.critic if config.method == "ppo" else None,
-        "order": order,
-    }
-
-
-def _check_shared(file: Path, world: World) -> None:
-    deadline = time.monotonic() + SHARED_FOLDER_SECONDS
-    while not file.exists():
-        if time.monotonic() > deadline:
-            raise UserError(
-                f"output: process {world.rank} does not see {file.parent}. Every process writes "
-                "its part of a checkpoint, so choose a folder that all nodes share."
-            )
-        time.sleep(0.5)
 
 
 def _log_nothing(metrics: Metrics, groups: list[Group]) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from trueup.config import Config
 from trueup.config.deepspeed import with_deepspeed_file
+from trueup.config.problems import Problems
 from trueup.device import pick_device
 from trueup.errors import UserError
 from trueup.launch.joining import Task, run_alone, run_under_torchrun
@@ -21,40 +22,57 @@ T = TypeVar("T")
 def launch(task: Task[T], config: Config) -> T:
     """Returns the leader's result."""
     try:
+        problems = Problems()
+        config = settle_launch(config, problems)
+        problems.raise_any()
         return _launch(task, config)
     except Stopped as stopped:
         stop(*stopped.args)
 
 
-def _launch(task: Task[T], config: Config) -> T:
+def settle_launch(config: Config, problems: Problems, here: bool = True) -> Config:
+    """With its DeepSpeed file read and its processes counted; not `here`, for any machine."""
     settings = config.parallel
     for needed in {"deepspeed", "ray"} & {settings.named_backend, settings.launcher}:
-        if find_spec(needed) is None:
-            raise UserError(f"parallel: this needs {needed}. Install trueup[{needed}].")
-    config = with_deepspeed_file(config)
-    if settings.launcher == "ray":
-        if "WORLD_SIZE" in os.environ:
+        if here and find_spec(needed) is None:
+            problems.append(f"parallel: this needs {needed}. Run: pip install 'trueup[{needed}]'")
+    with problems.noted():
+        config = with_deepspeed_file(config)
+    with problems.noted():
+        if count := _count_processes(config) if here else settings.processes or 1:
+            config = config.with_processes(count)
+    return config
+
+
+def _count_processes(config: Config) -> int | None:
+    """None where that is left to the Ray cluster."""
+    asked, outside = config.parallel.processes, int(os.environ.get("WORLD_SIZE", 0))
+    if config.parallel.launcher == "ray":
+        if outside:
             raise UserError("parallel.launcher is ray, which starts the processes. Drop torchrun.")
+        return asked
+    if outside:
+        if asked not in (None, outside):
+            raise UserError(f"parallel.processes is {asked}, but the launcher started {outside}.")
+        return outside
+    accelerators = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+    if (asked or 0) > accelerators > 0:
+        raise UserError(
+            f"parallel.processes is {asked}, but this machine has {accelerators} "
+            "accelerators. For several machines, use torchrun or parallel.launcher=ray."
+        )
+    return asked or accelerators or 1
+
+
+def _launch(task: Task[T], config: Config) -> T:
+    if config.parallel.launcher == "ray":
         from trueup.launch.on_ray import run_on_ray
 
         return run_on_ray(task, config)
-
-    if outside := int(os.environ.get("WORLD_SIZE", 0)):
-        if settings.processes not in (None, outside):
-            raise UserError(
-                f"parallel.processes is {settings.processes}, but the launcher started {outside}."
-            )
-        return run_under_torchrun(task, config.with_processes(outside))
-
-    accelerators = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
-    if (settings.processes or 0) > accelerators > 0:
-        raise UserError(
-            f"parallel.processes is {settings.processes}, but this machine has {accelerators} "
-            "accelerators. For several machines, use torchrun or parallel.launcher=ray."
-        )
-    config = config.with_processes(settings.processes or accelerators or 1)
+    if int(os.environ.get("WORLD_SIZE", 0)):
+        return run_under_torchrun(task, config)
     if config.parallel.processes != 1:
         return run_local(task, config)
-    if settings.named_backend in ("fsdp", "deepspeed"):
+    if config.parallel.named_backend in ("fsdp", "deepspeed"):
         return run_alone(task, config)
     return task(config, World(pick_device()))

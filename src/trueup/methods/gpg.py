@@ -14,16 +14,17 @@ from trueup.records import Group, Metrics
 
 
 class Gpg(Online):
-    alpha = 0.0  # of the current batch
+    alpha = 1.0  # of the last batch that had something to teach
 
     def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
         groups, metrics = collect_groups(self.rollouts, batches, step, self.config.gpg, "mean")
         valid = sum(map(rewards_differ, groups))
-        self.alpha = len(rewarded(groups)) / valid if valid else 0.0
-        return groups, metrics | {"gpg/alpha": self.alpha, "timing/ref": 0.0}
+        alpha = len(rewarded(groups)) / valid if valid else 0.0
+        self.alpha = alpha or self.alpha
+        return groups, metrics | {"gpg/alpha": alpha, "timing/ref": 0.0}
 
     def updates(self, groups: list[Group], step: int) -> Iterator[list[Group]]:
-        if self.alpha:
+        if any(map(rewards_differ, groups)):
             yield from map(with_signal, self.minibatches(rewarded(groups), Updates(), step))
 
     def loss(self, pack: Pack) -> Loss:

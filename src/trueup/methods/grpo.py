@@ -40,7 +40,7 @@ class Grpo(Online):
         settings = self.settings
         logprobs = self.policy.logprobs(pack, self.temperature)
         old = logprobs.detach()
-        if pack.completions[0].old_logprobs:
+        if all(c.old_logprobs for c in pack.completions):  # a retry may have only some
             old = pack.per_target(lambda c: c.old_logprobs)
         elif settings.epochs > 1:  # the next epoch deals this pack to the same process
             for completion, values in pack.by_completion(old):

@@ -56,6 +56,11 @@ class RewardModel:
             if self.source.adapter:
                 self.model = PeftModel.from_pretrained(self.model, self.source.adapter).eval()
 
+    def close(self) -> None:
+        """Lets go of the weights, and of the job's other models."""
+        for name in ("model", "passes"):
+            vars(self).pop(name, None)
+
     @torch.no_grad()
     def __call__(self, prompts: list[Content], completions: list[Content]) -> list[float]:
         sequences = [self._encode(*pair) for pair in zip(prompts, completions, strict=True)]

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from trueup.config.problems import Problems
 from trueup.config.sections import Reward
 from trueup.errors import UserError, warn
 from trueup.parallel.world import World
@@ -30,11 +31,14 @@ class Scorer:
         self.functions: dict[str, Function] = {}
         self.weights: dict[str, float] = {}
         files: dict[Path, ModuleType] = {}
+        problems = Problems()
         for setting in settings:
-            label, function = load_reward(setting, files)
-            if label in self.functions:
-                raise UserError(f"rewards: two are labelled {label}. Give one another label.")
-            self.functions[label], self.weights[label] = function, setting.weight
+            with problems.noted():
+                label, function = load_reward(setting, files)
+                if label in self.functions:
+                    raise UserError(f"rewards: two are labelled {label}. Give one another label.")
+                self.functions[label], self.weights[label] = function, setting.weight
+        problems.raise_any()
         self.columns: dict[str, None] = {}  # of all rows, so that no batch lacks an argument
         self.warned: set[str] = set()
 
@@ -44,6 +48,7 @@ class Scorer:
 
     def check_columns(self, columns: list[str], setting: str) -> None:
         self.columns |= dict.fromkeys(columns)
+        problems = Problems()
         for label, function in self.functions.items():
             required = [
                 name
@@ -52,10 +57,11 @@ class Scorer:
             ]
             for name in required + getattr(function, "needs", []):
                 if name not in columns and name not in ALWAYS_GIVEN:
-                    raise UserError(
+                    problems.append(
                         f"rewards: {label} needs the column {name}, but {setting} has only: "
                         f"{', '.join(columns)}. Rewards also get {', '.join(ALWAYS_GIVEN)}."
                     )
+        problems.raise_any()
 
     def score(self, groups: list[Group]) -> None:
         """A reward that gives no number adds nothing. With none at all, `reward` stays None."""

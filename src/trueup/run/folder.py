@@ -2,9 +2,11 @@
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import yaml
@@ -13,8 +15,10 @@ from filelock import FileLock, Timeout
 from trueup.atomic import written_whole
 from trueup.config import Config
 from trueup.errors import UserError
+from trueup.parallel.world import World
 
 FORMAT = 1
+SHARED_FOLDER_SECONDS = 20  # a network file system shows a new file late
 OUR_NAMES = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "checkpoints", "model")
 INPUTS = {"data_fingerprint": "the rows of data.train", "model_fingerprint": "the files of model"}
 MEMORY_SETTINGS = (
@@ -29,6 +33,7 @@ FREE_TO_CHANGE = (
     "eval.",
     "checkpoint.",
     "parallel.",
+    "check.",
     *MEMORY_SETTINGS,
 )
 
@@ -40,6 +45,31 @@ class RunFolder:
         self.metrics, self.rollouts = self.path / "metrics.jsonl", self.path / "rollouts.jsonl"
         self.checkpoints, self.model = self.path / "checkpoints", self.path / "model"
         self.lock = self.path / ".lock"
+
+    @property
+    def nearest_existing(self) -> Path:
+        path = self.path.absolute()
+        return next(place for place in (path, *path.parents) if os.path.lexists(place))
+
+    @property
+    def beside(self) -> Path | None:
+        """A folder for scratch files that is outside this one and on its disk, if there is one."""
+        place = self.nearest_existing
+        if place == self.path.absolute():
+            place = place.resolve().parent
+        is_same_disk = place.stat().st_dev == self.nearest_existing.stat().st_dev
+        return place if is_same_disk and os.access(place, os.W_OK) else None
+
+    def check_free(self) -> None:
+        """What would stop `claimed`, found out without leaving anything behind."""
+        try:
+            TemporaryFile(dir=self.nearest_existing).close()
+        except OSError as error:
+            raise UserError(f"output: cannot write to {self.path}: {error.strerror}.") from None
+        if self.lock.exists():
+            with self.claimed():
+                pass
+        self._check_ours(self._read_environment())
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -59,16 +89,9 @@ class RunFolder:
     def earlier_run(self, config: Config, fingerprints: dict[str, str]) -> dict[str, Any]:
         """The environment of the run that this one continues; empty if this is a new one."""
         environment = self._read_environment()
+        self._check_ours(environment)
         if "run_format" not in environment:
-            for name in (*OUR_NAMES, self.environment.name):
-                if (self.path / name).exists():
-                    raise UserError(
-                        f"output: {self.path} is not a run folder, and its {name} would be "
-                        "overwritten. Choose another output."
-                    )
             return {}
-        if environment["run_format"] > FORMAT:
-            raise UserError(f"output: {self.path} was written by a newer trueup. Upgrade trueup.")
         saved = self.model.exists() or self.checkpoints.exists()
         if not saved and not any(line["step"] for line in self.read_metrics()):
             return {}  # it failed before its first step, so there is nothing to lose
@@ -117,6 +140,16 @@ class RunFolder:
                 sizes = (size for line, size in _whole_lines(path) if line["step"] <= steps_done)
                 os.truncate(path, sum(sizes) if steps_done else 0)
 
+    def _check_ours(self, environment: dict[str, Any]) -> None:
+        if environment.get("run_format", 0) > FORMAT:
+            raise UserError(f"output: {self.path} was written by a newer trueup. Upgrade trueup.")
+        for name in () if "run_format" in environment else (*OUR_NAMES, self.environment.name):
+            if (self.path / name).exists():
+                raise UserError(
+                    f"output: {self.path} is not a run folder, and its {name} would be "
+                    "overwritten. Choose another output."
+                )
+
     def _read_settings(self) -> dict[str, Any]:
         return _flatten(yaml.safe_load(self.config.read_text(encoding="utf-8")))
 
@@ -125,6 +158,18 @@ class RunFolder:
             return dict(json.loads(self.environment.read_text(encoding="utf-8")))
         except (OSError, TypeError, ValueError):
             return {}
+
+
+def wait_until_seen(path: Path, world: World) -> None:
+    """Something that the leader has made."""
+    deadline = time.monotonic() + SHARED_FOLDER_SECONDS
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"output: process {world.rank} does not see {path.parent}. Every process writes "
+                "its part of a checkpoint, so choose a folder that all nodes share."
+            )
+        time.sleep(0.5)
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:

@@ -1,13 +1,14 @@
 """The optional trackers. A failure to start is the user's to fix, and stops the run at once."""
 
 import importlib
+import inspect
 import os
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trueup.config import Config
-from trueup.config.sections import Log
+from trueup.config import Config, sections
+from trueup.config.problems import Problems
 from trueup.errors import UserError, first_line
 from trueup.records import Metrics
 
@@ -15,11 +16,15 @@ TABLE_COLUMNS = ["step", "group", "prompt", "completion", "reward", "advantage"]
 TABLE_GROUPS = 2  # a step; rollouts.jsonl has the rest
 
 
-def check_installed(settings: Log) -> None:
+def check_trackers(settings: sections.Log) -> None:
+    problems = Problems()
     if settings.wandb:
-        _import_wandb()
+        with problems.noted():
+            _check_login(_import_wandb(), settings.wandb)
     if settings.tensorboard:
-        _import_extra("tensorboard", "torch.utils.tensorboard")
+        with problems.noted():
+            _import_extra("tensorboard", "torch.utils.tensorboard")
+    problems.raise_any()
 
 
 class Wandb:
@@ -72,6 +77,21 @@ class TensorBoard:
 
     def close(self, failed: bool) -> None:
         self.writer.close()
+
+
+def _check_login(wandb: ModuleType, settings: sections.Wandb) -> None:
+    """That there are credentials. Whether the server takes them shows when the run starts."""
+    can_ask_quietly = "prompt" in inspect.signature(wandb.login).parameters
+    if settings.mode in ("offline", "disabled") or not can_ask_quietly or wandb.run:
+        return
+    advice = "Run `wandb login`, set WANDB_API_KEY, or set log.wandb.mode=offline."
+    try:
+        is_online = wandb.setup().settings.mode == "online"
+        is_ready = not is_online or wandb.login(prompt=False, verify=False)
+    except Exception as error:
+        raise UserError(f"log.wandb: {first_line(error)} {advice}") from None
+    if not is_ready:
+        raise UserError(f"log.wandb: you are not logged in. {advice}")
 
 
 def _import_wandb() -> ModuleType:

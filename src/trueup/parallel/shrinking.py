@@ -1,0 +1,57 @@
+"""Passes that answer running out of memory with smaller packs, which give the same update."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from trueup.errors import warn
+from trueup.packing import Pack, size_of
+from trueup.parallel.passes import Loss, Passes
+from trueup.records import Completion, Group, Metrics
+
+T = TypeVar("T")
+
+
+@dataclass
+class ShrinkingPasses(Passes):
+    recompute: Callable[[], None] | None = None  # the last resort, while it is still open
+
+    def add_up(
+        self, groups: list[Group], loss_of: Callable[[Pack], Loss], keep_whole: bool
+    ) -> Metrics:
+        return self._retried(partial(super().add_up, groups, loss_of, keep_whole), groups)
+
+    def measure(
+        self, groups: list[Group], outputs_of: Callable[[Pack], Sequence[Tensor]]
+    ) -> Iterator[tuple[Completion, list[list[float]]]]:
+        return self._retried(partial(super().measure, groups, outputs_of), groups)
+
+    def _retried(self, work: Callable[[], T], groups: list[Group]) -> T:
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if not (self.backend.can_retry and self._make_room(groups)):
+                    raise
+            # Only now has the error let go of the pass's tensors. An update is one call of
+            # `add_up`, so no other gradients are lost.
+            self.backend.discard_gradients()
+            gc.collect()
+
+    def _make_room(self, groups: list[Group]) -> bool:
+        longest = max(len(g.prompt) + len(c.ids) for g in groups for c in g.completions)
+        if (fullest := min(self.budget, sum(map(size_of, groups)))) > longest:
+            self.budget = fullest // 2
+            change = f"train.tokens_per_pack={self.budget}"
+        elif self.recompute:
+            self.recompute()
+            self.recompute, change = None, "train.activation_checkpointing=true"
+        else:
+            return False
+        warn(f"The device ran out of memory. Trying again, and going on, with {change}.")
+        return True

@@ -1,0 +1,1 @@
+"""The rehearsal behind `trueup check`, and the quick part of it that `train` runs."""

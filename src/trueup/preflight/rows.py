@@ -1,0 +1,148 @@
+"""A look at the data: rows as the model sees them, their lengths, and the ones worth a glance."""
+
+import heapq
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from trueup.data.dataset import Dataset
+from trueup.job import Job
+from trueup.packing import size_of
+from trueup.preflight.findings import Findings, has_color, heading, printable, show
+from trueup.records import Completion, Content, Group, count_tokens
+
+BARS, BAR_WIDTH = 8, 40
+RUN_SHOWN = 400  # characters of a run of tokens; a longer one loses its middle
+RUNS_SHOWN = 12
+LARGEST_KEPT = 64
+LEAKED = "with a prompt that is also in data.train"
+
+
+@dataclass
+class Census:
+    """What one pass over a dataset finds."""
+
+    lengths: "array[int]" = field(default_factory=lambda: array("q"))
+    tokens: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)  # where each count's first row is
+    prompts: set[int] = field(default_factory=set)  # hashes
+    largest: list[tuple[int, int]] = field(default_factory=list)  # a heap of sizes, with indices
+
+    @classmethod
+    def of(cls, rows: Dataset, trained: "Census | None" = None) -> "Census":
+        census, seen = cls(), set()
+        census.counts.update({"over-long": rows.summary.overlong, "empty": 0, "duplicate": 0})
+        for index, group in enumerate(rows):
+            assert group.row
+            replies = [tuple(completion.ids) for completion in group.completions]
+            whole = hash((tuple(group.prompt), *replies))
+            prompt = hash(tuple(group.prompt)) if group.row.prompt else whole  # as in plain text
+            marks = {"empty": _is_empty(group), "duplicate": whole in seen}
+            if group.row.worse_replies:
+                marks["with equal replies"] = len(set(replies)) < len(replies)
+            if trained:
+                marks[LEAKED] = prompt in trained.prompts
+            for name, is_so in marks.items():
+                census.counts[name] += is_so
+                if is_so:
+                    census.first.setdefault(name, group.row.origin)
+            seen.add(whole)
+            census.prompts.add(prompt)
+            census.lengths.append(len(group.prompt) + max(map(len, replies), default=0))
+            census.tokens += count_tokens([group])
+            push = heapq.heappush if index < LARGEST_KEPT else heapq.heappushpop
+            push(census.largest, (size_of(group), index))
+        return census
+
+
+def look_at_data(job: Job, findings: Findings) -> Census:
+    """Returns that of the training rows."""
+    rows, config = job.batches.groups, job.config
+    if shown := rows[: config.check.rows]:
+        legend = "trained tokens in green" if has_color() else "trained tokens in [[brackets]]"
+        legend = {"reward": "each scored at its end"}.get(config.method, legend)
+        heading(f"Rows as the model sees them, {'before its reply' if config.is_rl else legend}")
+    for group in shown:
+        _show_group(group, job)
+    census = Census.of(rows)
+    heading(f"Tokens in a {'prompt' if config.is_rl else 'row'} of data.train")
+    _show_histogram(np.asarray(census.lengths))
+    heading("Rows")
+    sets = {f"data.eval {name}".strip(): held_out for name, held_out in job.held_out.items()}
+    counted = {"data.train": census} | {name: Census.of(s, census) for name, s in sets.items()}
+    for name, found in counted.items():
+        findings.counts[name] = {"rows": len(found.lengths)} | found.counts
+        show(f"{name}: {len(found.lengths):,} rows")
+        for kind, count in found.counts.items():
+            where = f" (first: {printable(found.first[kind])})" if kind in found.first else ""
+            show(Text(f"{count:>8,} {kind}{where}", "yellow" if count else ""))
+    return census
+
+
+def _is_empty(group: Group) -> bool:
+    """In its prompt, or in a reply that is trained."""
+    assert group.row
+    row = group.row
+    replies = [row.reply or "", *row.worse_replies] if group.completions else []
+    return any(map(_is_blank, [*replies, *([row.prompt] if row.prompt else [])]))
+
+
+def _is_blank(content: Content) -> bool:
+    if isinstance(content, str):
+        return not content.strip()
+    return any(
+        message["role"] in ("user", "assistant")
+        and not (str(message.get("content") or "").strip() or message.get("tool_calls"))
+        for message in content
+    )
+
+
+def _show_group(group: Group, job: Job) -> None:
+    assert group.row
+    label = {True: ", good", False: ", bad", None: ""}[group.row.is_good]
+    show(Text(printable(group.row.origin) + label, "underline"))
+    tokenizer, prompt = job.source.tokenizer, [(token, False) for token in group.prompt]
+    if len(group.completions) == 1:
+        return _show_tokens(prompt + _marked(group.completions[0]), tokenizer)
+    _show_tokens(prompt, tokenizer)
+    for number, completion in enumerate(group.completions, 1):
+        order = ", the best" if group.row.worse_replies and number == 1 else ""
+        show(Text(f"continuation {number}{order}", "dim"))
+        _show_tokens(_marked(completion), tokenizer)
+
+
+def _marked(completion: Completion) -> list[tuple[int, bool]]:
+    targets = set(completion.targets)
+    return [(token, index in targets) for index, token in enumerate(completion.ids)]
+
+
+def _show_tokens(tokens: list[tuple[int, bool]], tokenizer: Any) -> None:
+    runs = []
+    for trained, run in groupby(tokens, key=lambda pair: pair[1]):
+        text = tokenizer.decode([token for token, _ in run])
+        if (hidden := len(text) - RUN_SHOWN) > RUN_SHOWN // 4:
+            half = RUN_SHOWN // 2
+            text = f"{text[:half]} ... ({hidden:,} more characters) ... {text[-half:]}"
+        text = printable(f"[[{text}]]" if trained and not has_color() else text)
+        runs.append(Text(text, "green" if trained else ""))
+    if len(runs) > RUNS_SHOWN:
+        runs[RUNS_SHOWN // 2 : -RUNS_SHOWN // 2] = [Text("\n... (more turns) ...\n")]
+    for line in Text.assemble(*runs).split("\n"):
+        show(Text("| ", "dim"), line)
+
+
+def _show_histogram(lengths: np.ndarray) -> None:
+    least, most = int(lengths.min()), int(lengths.max())
+    width = -(-(most - least + 1) // BARS)
+    counts = np.bincount((lengths - least) // width)
+    for number, count in enumerate(counts.tolist()):
+        start = least + number * width
+        span = f"{start:,}-{min(most, start + width - 1):,}"
+        show(f"{span:>15} {count:>9,} ", Text("#" * -(-BAR_WIDTH * count // counts.max()), "cyan"))
+    show(f"median {np.median(lengths):,.0f}, longest {most:,}")

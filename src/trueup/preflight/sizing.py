@@ -1,0 +1,166 @@
+"""Whether a job fits a device, and which settings would make it fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from trueup.config.sections import Lora
+from trueup.device import CPU, fastest_dtype, free_memory
+from trueup.model.memory import GB, Footprint
+from trueup.packing import lay_out, size_of
+from trueup.parallel.balance import deal_packs
+from trueup.parallel.choose import MOST_MEMORY_FOR_WEIGHTS
+from trueup.parallel.world import World
+from trueup.preflight.findings import Findings, heading, show
+from trueup.records import Group
+
+AT_AUTO = ("train.tokens_per_pack", "train.activation_checkpointing", "rollout.kv_memory_gb")
+PROCESS_COUNTS = (2, 4, 8, 16, 32, 64)
+SHORTEST_SUGGESTED = 256
+
+
+@dataclass(frozen=True)
+class Device:
+    size: float  # bytes
+    on_cpu: bool
+    dtype: str  # for `auto`
+    description: str
+
+    @classmethod
+    def named(cls, gb: float) -> "Device":
+        return cls(gb * GB, False, "bfloat16", f"an accelerator of {gb:g} GB")
+
+    @classmethod
+    def here(cls, world: World) -> "Device":
+        """All processes ask together."""
+        size = min(world.gather(free_memory(world.device) // world.sharing_memory))
+        where = f"the {size / GB:.1f} GB free on this machine's {world.device.type}"
+        return cls(size, world.device.type == "cpu", fastest_dtype(world.device), where)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    footprint: Footprint  # its config may still have `auto` for the dtype and the backend
+    device: Device
+    batches: list[list[Group]] = field(default_factory=list)  # the first; without, packs are full
+
+    def estimate(self) -> tuple[dict[str, float], dict[str, Any]]:
+        """The bytes of each part of the peak, and the settings that `auto` comes to."""
+        footprint = self._on_device()
+        held = footprint.held()
+        spare = max(0.0, self.device.size - sum(held.values()))
+        config = footprint.config.replace(settled := footprint.settle(spare))
+        pack, recompute = int(config.train.tokens_per_pack), config.train.activation_checkpointing
+        passing = {"activations": footprint.update(self._fullest(pack), bool(recompute))}
+        if config.is_rl:
+            passing["sampling"] = footprint.rollout(float(config.rollout.kv_memory_gb), pack, spare)
+        highest = max(passing, key=lambda name: passing[name])  # they take turns
+        layout: dict[str, Any] = {"dtype": config.dtype}
+        if config.parallel.processes not in (None, 1) or config.parallel.backend != "ddp":
+            layout["parallel.processes"] = config.parallel.processes or 1
+            layout["parallel.backend"] = config.parallel.backend
+        return held | {highest: passing[highest]}, layout | settled
+
+    @property
+    def peak(self) -> float:
+        return sum(self.estimate()[0].values())
+
+    def remedies(self) -> Iterator[str]:
+        """Of each kind, the smallest change that fits, with its estimate."""
+        config = self.footprint.config
+        given = config.as_plain()
+        at_auto = {
+            name: "auto"
+            for name in AT_AUTO
+            if given.get(name.split(".")[0], {}).get(name.split(".")[1], "auto") != "auto"
+        }
+        for choices in self._kinds_of_change():
+            for changes in (at_auto | choice for choice in choices):
+                if (peak := self._with(changes).peak) <= self.device.size:
+                    words = (f"{name}={str(value).lower()}" for name, value in changes.items())
+                    yield f"{' '.join(words)} ({peak / GB:.1f} GB)"
+                    if changes == at_auto:
+                        return
+                    break
+
+    def _kinds_of_change(self) -> Iterator[list[dict[str, Any]]]:
+        config, longest = self.footprint.config, self.footprint.longest
+        yield [{}]
+        if not (self.device.on_cpu or config.quantize):
+            backend = {"parallel.backend": "fsdp"} if config.parallel.backend == "ddp" else {}
+            counts = [n for n in PROCESS_COUNTS if n >= (config.parallel.processes or 1)]
+            yield [backend | {"parallel.processes": count} for count in counts]
+            yield [backend | {"parallel.offload": True}]
+            yield [{"parallel.sequence": n} for n in counts if n == config.parallel.processes]
+        lora = {} if config.lora else {"lora": True}
+        whole = config.parallel.named_backend in ("auto", "ddp")
+        yield [lora, *([lora | {"quantize": "nf4"}] if whole else [])]
+        if config.dtype == "float32":
+            yield [{"dtype": "bfloat16"}]
+        shortest = SHORTEST_SUGGESTED + config.rollout.max_new_tokens * config.is_rl
+        lengths = (2**n for n in range(20, 0, -1) if shortest <= 2**n < longest)
+        yield [{"data.max_length": length, "data.overlong": "drop"} for length in lengths]
+
+    def _with(self, changes: dict[str, Any]) -> "Sizing":
+        old, lora = self.footprint, Lora() if "lora" in changes else self.footprint.config.lora
+        config = old.config.replace(changes | {"lora": lora})
+        trained = [shape.with_lora(lora.rank) if lora else shape for shape in old.trained]
+        if config.quantize:
+            trained[0] = replace(trained[0], quantize=config.quantize)
+        longest = min(old.longest, changes.get("data.max_length", old.longest))
+        new = replace(old, config=config, trained=trained, longest=longest)
+        return Sizing(new, self.device, self.batches if longest == old.longest else [])
+
+    def _on_device(self) -> Footprint:
+        config, device = self.footprint.config, self.device
+        dtype = device.dtype if config.dtype == "auto" else config.dtype
+
+        def under(backend: str) -> Footprint:
+            changed = config.replace({"dtype": dtype, "parallel.backend": backend})
+            return replace(self.footprint, config=changed, on_cpu=device.on_cpu)
+
+        if config.parallel.named_backend != "auto":
+            return under(config.parallel.named_backend)
+        held = sum(under("ddp").held().values()) - under("ddp").held()["libraries"]
+        is_whole = config.quantize or (config.parallel.processes or 1) == 1
+        return under("ddp" if is_whole or held <= device.size * MOST_MEMORY_FOR_WEIGHTS else "fsdp")
+
+    def _fullest(self, budget: int) -> int:
+        """The tokens that one process has of the fullest pack."""
+        config = self.footprint.config
+        team, keep_whole = config.parallel.sequence, config.method in ("reward", "dpo")
+        teams = max(1, (config.parallel.processes or 1) // team)
+        packs = [
+            pack
+            for batch in self.batches
+            for plan in deal_packs(batch, budget * team, teams, keep_whole, 2**30, False)
+            for pack in plan
+        ]
+        largest = max(packs, key=lambda pack: sum(map(size_of, pack)), default=None)
+        tokens = len(lay_out(largest, CPU).ids) if largest else budget * team
+        return max(tokens, self.footprint.longest) // team
+
+
+def show_memory(sizing: Sizing, findings: Findings, assumed: str = "") -> bool:
+    """Returns whether the job fits."""
+    parts, findings.settings = sizing.estimate()
+    findings.memory_gb = (peak := sum(parts.values())) / GB
+    heading("Memory")
+    show(f"Estimated peak: {peak / GB:.1f} GB a process, of {sizing.device.description}{assumed}")
+    for name, size in parts.items():
+        if size:
+            show(f"{size / GB:>8.2f} GB  {name}")
+    show("with ", " ".join(f"{k}={str(value).lower()}" for k, value in findings.settings.items()))
+    if peak <= sizing.device.size:
+        show("It fits.")
+    return peak <= sizing.device.size
+
+
+def does_not_fit(sizing: Sizing) -> str:
+    remedies = "".join(f"\n  {remedy}" for remedy in sizing.remedies())
+    advice = f"Each of these would fit:{remedies}"
+    return (
+        f"memory: the job needs about {sizing.peak / GB:.1f} GB a process, and does not fit "
+        f"{sizing.device.description}. "
+        + (advice if remedies else "No one change makes it fit. Use a smaller model.")
+    )

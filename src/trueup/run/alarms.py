@@ -1,0 +1,67 @@
+"""Signs that an RL run is going wrong. Each is reported once, with its likely cause."""
+
+from collections import Counter
+
+import torch
+
+from trueup.config import Config
+from trueup.errors import warn
+from trueup.model.probe import TOLERANCE
+from trueup.records import Metrics
+
+PATIENCE = 3  # steps in a row; one alone may be chance
+MOST_CUT_OFF = 0.5
+LEAST_ENTROPY, LEAST_SHARE_OF_ENTROPY = 0.01, 0.1  # in nats; and of the most that the run has had
+
+
+class Alarms:
+    def __init__(self, config: Config, patience: int = PATIENCE) -> None:
+        self.config, self.patience = config, min(patience, config.train.steps or 1)
+        self.streaks: Counter[str] = Counter()
+        self.raised: set[str] = set()
+        self.most_entropy = 0.0
+
+    def watch(self, metrics: Metrics) -> None:
+        if "policy/entropy" not in metrics:
+            return
+        self.most_entropy = max(self.most_entropy, metrics["policy/entropy"])
+        signs = self._signs(metrics)
+        self.streaks = Counter({name: self.streaks[name] + 1 for name in signs})
+        for name, message in signs.items():
+            if self.streaks[name] >= self.patience and name not in self.raised:
+                self.raised.add(name)
+                warn(f"Step {metrics['step']}: {message}")
+
+    def _signs(self, metrics: Metrics) -> dict[str, str]:
+        config, signs = self.config, {}
+        cut, entropy = metrics["response_length/cut_fraction"], metrics["policy/entropy"]
+        has_collapsed = entropy < max(LEAST_ENTROPY, LEAST_SHARE_OF_ENTROPY * self.most_entropy)
+        if config.method != "ppo" and not metrics["groups/valid_fraction"]:
+            cause = "The prompts are too hard or too easy, or a reward does not read the replies."
+            if cut > MOST_CUT_OFF:
+                cause = "The replies may be cut off before their answers."
+            if has_collapsed:
+                cause = "A prompt's samples are nearly the same."
+            signs["equal"] = (
+                f"no group has differing rewards, so nothing is learned. {cause} "
+                f"The mean reward is {metrics.get('reward/mean', 0):.3g}; read the replies."
+            )
+        if cut > MOST_CUT_OFF:
+            signs["cut"] = (
+                f"{cut:.0%} of the completions are cut off at {config.rollout.max_new_tokens} "
+                "tokens. Raise rollout.max_new_tokens. If the model never stops, as base models "
+                "often do not, set rollout.stop or start from SFT."
+            )
+        if has_collapsed:
+            signs["entropy"] = (
+                f"the entropy has collapsed to {entropy:.2g} (its highest was "
+                f"{self.most_entropy:.2g}), so the model no longer explores. Lower train.lr, or "
+                "raise rollout.temperature or the KL weight."
+            )
+        if (gap := metrics.get("sampler/logprob_gap", 0)) > TOLERANCE[getattr(torch, config.dtype)]:
+            signs["gap"] = (
+                f"the sampler and the trainer have drifted apart, by {gap:.2g} in log-prob, so the "
+                "gradient is biased. The usual cause is rounding in 16 bits, at a low "
+                "rollout.temperature or in the routing of experts. Try dtype=float16 or float32."
+            )
+        return signs
