@@ -1,11 +1,14 @@
 """A job's footprint from its settings and its model's config.json, where no more is at hand."""
 
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from transformers import AutoConfig
 
 from trueup.config import Config
 from trueup.errors import UserError, speaking
+from trueup.legacy import resolve
 from trueup.model.lora import adapter_settings, settle_lora
 from trueup.model.memory import Footprint
 from trueup.model.shape import Shape, shape_of
@@ -50,6 +53,11 @@ def _source(name: str, revision: str | None) -> ModelSource:
         with speaking(False):
             return find_model(name, revision)
     path = Path(name).expanduser().resolve()
-    with loading(name):
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-    return ModelSource(name, str(path), None, None, None, None, config, {}, None, None, {})
+    with loading(name), TemporaryDirectory() as folder:
+        shutil.copy(path / "config.json" if path.is_dir() else path, Path(folder, "config.json"))
+        conversion, _ = resolve(folder, None)
+        native = conversion.description() if conversion else folder
+        config = AutoConfig.from_pretrained(native, trust_remote_code=False)
+    source = ModelSource(name, str(path), None, None, None, None, config, {}, None, None, {})
+    source.layer_aliases = getattr(config, "layer_aliases", {})
+    return source
