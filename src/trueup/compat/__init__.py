@@ -55,6 +55,7 @@ def translate(command: Command, show: bool) -> Plan | Export:
     if isinstance(plan, Plan):
         plan.config()  # a mistake in the settings is found before the model is looked for
         fit(plan)
+        plan.config()
     keys.report_unused()
     return plan
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +38,7 @@ def split_source(keys: Keys, name: str, split: str, columns: Choices) -> list[di
 
 def file_source(path: Path, columns: Choices) -> dict[str, Any]:
     """A column that the file lacks is left for trueup to recognise."""
-    first = next(_records(path), None) if path.is_file() and columns else None
-    there = first if isinstance(first, dict) else {}
+    there = _first_record(path)
     named = {ours: name for ours, names in columns.items() for name in names[::-1] if name in there}
     return {"path": str(path)} | ({"columns": named} if named else {})
 
@@ -47,7 +47,7 @@ def is_simple_rl(name: str) -> bool:
     """GPG reads this one data set in a way of its own. It knows it by name; we, by shape too."""
     if not (file := Path(name, "train.parquet").expanduser()).is_file():
         return "simplelr_qwen_level3to5" in name
-    first = next(_records(file), {})
+    first = _first_record(file)
     return isinstance(first.get("prompt"), list) and "target" in first
 
 
@@ -69,6 +69,15 @@ def simple_rl_rows(keys: Keys, folder: str, split: str) -> str:
                 ) from None
 
     return str(rewritten_rows([file], "simple-rl", rows()))
+
+
+def _first_record(path: Path) -> dict[str, Any]:
+    from trueup.data.values import BadRow
+
+    with suppress(BadRow, UserError, ValueError):  # which the run itself reports
+        if path.is_file() and isinstance(first := next(_records(path), None), dict):
+            return first
+    return {}
 
 
 def _records(path: Path) -> Iterator[Any]:

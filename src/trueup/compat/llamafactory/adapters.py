@@ -46,13 +46,16 @@ def on_base(folder: Path, base: str, revision: str | None) -> Path:
     return rewritten("adapter", _files(folder), changes, write)
 
 
-def joined(folders: list[Path], head: Path | None, alpha_to_avoid: float | None) -> Path:
+def joined(
+    folders: list[Path], head: Path | None, alpha_to_avoid: float | None, template: str | None
+) -> Path:
     """One adapter that makes the sum of their changes: B1 A1 + B2 A2 is [B1 B2] [A1; A2]."""
     from trueup.model.load import SCORE_KEY
     from trueup.model.source import find_model
 
     # An adapter for an older layout gets the layers' native names.
-    natives = [Path(find_model(str(folder)).adapter or folder) for folder in folders]
+    sources = [find_model(str(folder)) for folder in folders]
+    natives = [Path(str(source.adapter)) for source in sources]
     configs = list(map(read_config, natives))
     for folder, config in zip(folders, configs, strict=True):
         option = next(filter(config.get, NOT_JOINABLE.split()), None)
@@ -74,9 +77,13 @@ def joined(folders: list[Path], head: Path | None, alpha_to_avoid: float | None)
             changes["task_type"], whole = "SEQ_CLS", whole | {"score"}
         changes["modules_to_save"] = sorted(whole) or None
         _write(path, configs[-1] | changes, tensors, natives[-1])
+        if head:  # a reward model reads text through its own tokenizer
+            tokenizer = sources[-1].tokenizer
+            tokenizer.chat_template = template or tokenizer.chat_template
+            tokenizer.save_pretrained(path)
 
     files = [file for folder in natives for file in _files(folder)]
-    return rewritten("adapter", [*files, *filter(None, [head])], alpha, write)
+    return rewritten("adapter", [*files, *filter(None, [head])], [alpha, template], write)
 
 
 def full_classifier(folder: Path, head: Path) -> Path:

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from trueup.compat.keys import Keys
 from trueup.compat.llamafactory.tables import OF_2023
 from trueup.compat.plan import Plan
 from trueup.errors import note
@@ -39,14 +40,17 @@ FORMATS_OF_2023 = FORMATS | {"default": Format("{}\n", "Human: {}\nAssistant: ",
 
 
 def add_template(plan: Plan) -> None:
-    name = plan.keys["template"]
-    formats = FORMATS_OF_2023 if plan.keys.table is OF_2023 else FORMATS
-    if name in formats:
-        plan.settings["chat_template"] = as_jinja(formats[name])
+    if template := named_format(plan.keys):
+        plan.settings["chat_template"] = template
         return
     plan.spare_template = as_jinja(FORMATS["default"])
-    if name:
+    if name := plan.keys["template"]:
         note(f"template {name}: the model's own chat template is used.")
+
+
+def named_format(keys: Keys) -> str | None:
+    form = (FORMATS_OF_2023 if keys.table is OF_2023 else FORMATS).get(keys["template"])
+    return as_jinja(form) if form else None
 
 
 def as_jinja(form: Format) -> str:

@@ -11,6 +11,7 @@ import yaml
 
 from trueup.compat.keys import Keys
 from trueup.compat.llamafactory import adapters
+from trueup.compat.llamafactory.formats import named_format
 from trueup.compat.plan import Export
 from trueup.errors import UserError, note, warn
 
@@ -79,7 +80,7 @@ def _chain(keys: Keys, key: str, base: str, names: list[str]) -> tuple[str, list
             return names[-1], []
         if not (folder / "adapter_config.json").exists():  # in 2023, a fully tuned model
             base, folders = name, []
-        elif folders and _started_from_more(folder, base):
+        elif folders and _holds_the_earlier_ones(folder, base):
             note(f"{name} holds the adapters that it started from, so no other is applied first.")
             folders = [folder]
         else:
@@ -101,12 +102,12 @@ def _find(keys: Keys, key: str, name: str) -> Path | None:
     return None
 
 
-def _started_from_more(folder: Path, base: str) -> bool:
-    """Whether it is from a run of ours that did not start from `base` alone."""
+def _holds_the_earlier_ones(folder: Path, base: str) -> bool:
+    """A run of ours does, if it started from more than `base`. A reward model needs no other."""
     for run in list(folder.resolve().parents)[:3]:  # of model/, or checkpoints/step-N/model/
         if (run / "environment.json").exists() and (run / "config.yaml").exists():
-            start = yaml.safe_load((run / "config.yaml").read_bytes())["model"]
-            return _absolute(start) != _absolute(base)
+            config = yaml.safe_load((run / "config.yaml").read_bytes())
+            return config["method"] == "reward" or _absolute(config["model"]) != _absolute(base)
     return False
 
 
@@ -121,7 +122,7 @@ def _one_folder(
     folders = [adapters.on_base(folder, _absolute(base), revision) for folder in folders]
     # trueup trains an adapter on, unless the new one's settings differ from its own.
     if head or len(folders) > 1 or adapters.read_config(folders[0])["lora_alpha"] == new_alpha:
-        return str(adapters.joined(folders, head, new_alpha))
+        return str(adapters.joined(folders, head, new_alpha, named_format(keys)))
     return str(folders[0])
 
 
