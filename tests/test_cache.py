@@ -139,6 +139,10 @@ def test_what_changes_the_groups_changes_the_key(load, save, cache):
         {"data__system": "Think."},
         {"data__prompt_template": "{prompt}?"},
         {"data__columns": {"completion": "c0"}},
+        {"data__tags": {"user": "me"}},
+        {"source": {"path": path, "tags": {"user": "you"}}},
+        {"source": {"path": path, "columns": {"completion": "prompt"}}},
+        {"data__limit": 3},
         {"data__encoding": "latin-1"},
         {"data__max_length": 99},
         {"data__overlong": "truncate"},
@@ -151,6 +155,7 @@ def test_what_changes_the_groups_changes_the_key(load, save, cache):
         assert len(builds(cache)) == count, change
     path.touch()
     load(path, seed=1, data__shuffle=False, train__batch_size=3)
+    load({"path": path, "weight": 2}, data__holdout=1, data__bad_rows="skip")
     load(path, "ppo")
     assert len(builds(cache)) == len(changes)
 

@@ -102,6 +102,13 @@ def test_parquet_adds_no_nulls_to_tool_arguments(load, tmp_path):
     assert tokens(load(tmp_path / "a.parquet")) == tokens(load(rows))
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="This datasets has no Json columns.")
+def test_parquet_may_hold_messages_as_json(load, tmp_path):
+    features = datasets.Features(messages=datasets.List(datasets.Json()))
+    datasets.Dataset.from_list(tiny.CONVERSATIONS, features).to_parquet(tmp_path / "a.parquet")
+    assert tokens(load(tmp_path / "a.parquet")) == tokens(load(tiny.CONVERSATIONS))
+
+
 def test_a_cell_is_messages_only_if_it_spells_them_out(read, load):
     rows = [
         {"prompt": chat("a", "b", "c"), "completion": '[{"from": "Rome", "value": 3}]'},

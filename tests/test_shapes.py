@@ -108,6 +108,8 @@ def test_a_label_is_of_the_last_turn(tokens):
     ]
     plain = {"prompt": chat("a", "b", "c"), "completion": "d", "label": False}
     assert tokens(rows, "kto") == tokens([plain] * 2, "kto")
+    with pytest.raises(UserError, match="a label is for one reply"):
+        tokens([plain | {"completion": ["d", "e"]}], "kto")
 
 
 def test_each_source_has_columns_and_tags_of_its_own(tokens, tmp_path):
@@ -117,7 +119,7 @@ def test_each_source_has_columns_and_tags_of_its_own(tokens, tmp_path):
         ({"q": "a", "r": "b", "input": "unused"}, {}),
         ({"talk": talk}, {"columns": {"messages": "talk", "prompt": None}, "tags": tags}),
         ({"instruction": "a", "input": "x"}, {"columns": {"prompt": "instruction", "input": None}}),
-        ({"q": "", "more": "a"}, {"columns": {"input": "more", "history": "absent"}}),
+        ({"q": "", "more": "a"}, {"columns": {"input": "more"}}),
     ]
     sources = []
     for number, (row, settings) in enumerate(files):
@@ -125,6 +127,19 @@ def test_each_source_has_columns_and_tags_of_its_own(tokens, tmp_path):
         sources.append({"path": path} | settings)
     found = tokens(sources, data__columns={"prompt": "q", "completion": "r"})
     assert found == tokens([{"messages": chat("a", "b")}] * 4)
+
+
+def test_a_named_column_may_be_missing_from_some_rows_but_not_from_all(tokens):
+    rows = [{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": "b", "rules": "c"}]
+    assert len(tokens(rows, data__columns={"system": "rules"})) == 2
+    with pytest.raises(UserError, match=r"no column rulez, .* Did you mean rules\?"):
+        tokens(rows, data__columns={"system": "rulez"})
+
+
+@pytest.mark.parametrize("answer", [True, [1, 2], ["a", "b"], {"tests": ["x"]}])
+def test_in_rl_an_answer_may_be_any_value(configure, answer):
+    config = configure("grpo", data__train=[{"prompt": "a", "answer": answer}])
+    assert load_data(config, TEMPLATE, 2048, True)[0][0].row.columns["answer"] == answer
 
 
 def test_a_prompt_template_may_place_the_input(tokens):

@@ -5,7 +5,7 @@ from typing import Any
 
 from trueup.config.data import Data
 from trueup.data.values import BadRow, as_text, fold_keys, is_blank
-from trueup.errors import UserError, suggest
+from trueup.errors import UserError, suggest, warn
 
 # For each of our columns, the names that it is recognised under, in order of preference.
 NAMES = {
@@ -26,6 +26,7 @@ NAMES = {
     "labels": ("labels",),
 }
 SHAPES = ("input_ids", "messages", "prompt", "text")  # to name one is to rule the others out
+OPTIONAL = ("input", "history", "system", "tools")  # a row may lack them, even if they are named
 PLACEHOLDER = re.compile(r"\{(\{\w*\})\}|(?<!\\boxed)\{([^\W\d]\w*)\}")  # {{text}} or {column}
 
 
@@ -58,7 +59,7 @@ def _find(cells: dict[str, Any], record: dict[str, Any], settings: Data) -> dict
         if theirs is None:
             continue
         found[name] = theirs if theirs in cells else theirs.lower()
-        if found[name] not in cells and name not in ("input", "history", "system", "tools"):
+        if found[name] not in cells and name not in OPTIONAL:
             raise BadRow(
                 f"there is no column {theirs}, which data.columns names. {suggest(theirs, record)}"
             )
@@ -75,6 +76,17 @@ def known_names(settings: Data) -> set[str]:
     """Every column name that means something to this job, in lower case."""
     named = [*filter(None, settings.columns.values()), *placeholders(settings)]
     return {name.lower() for names in (named, *NAMES.values()) for name in names}
+
+
+def check_named_columns(settings: Data, columns: list[str], source: str) -> None:
+    """One that no row has is likely misspelt, though some Alpaca files have no input at all."""
+    present = {str(column).strip().lower() for column in columns}
+    for ours, theirs in settings.columns.items():
+        if columns and theirs and theirs.strip().lower() not in present:
+            problem = f"{source} has no column {theirs}, which data.columns.{ours} names."
+            if ours != "input":
+                raise UserError(f"{problem} {suggest(theirs, map(str, columns))}")
+            warn(problem)
 
 
 def column_hint(record: dict[str, Any], ours: str) -> str:

@@ -10,7 +10,7 @@ from trueup.config import Config
 from trueup.config.data import HOLDOUT, Source
 from trueup.data.cache import cached
 from trueup.data.codec import Codec
-from trueup.data.columns import check_prompt_template, known_names
+from trueup.data.columns import check_named_columns, check_prompt_template, known_names
 from trueup.data.dataset import Dataset, Part
 from trueup.data.formats.reading import Reading
 from trueup.data.lengths import report_overlong, settle_max_length
@@ -159,6 +159,7 @@ def _tasks(tickets: Iterator[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]
 def _report(rows: Summary, name: str, config: Config) -> None:
     """At every start, whether or not the cache had the source."""
     _refuse_bad_rows(rows, name, config)
+    check_named_columns(config.data, list(rows.columns), name)
     for line in rows.notes:
         note(line)
     if rows.records == config.data.limit:

@@ -42,6 +42,8 @@ def _labelled(row: Row, label: Any) -> Row:
     is_good = LABELS.get(str(label).strip().lower())
     if is_good is None:
         raise BadRow(f"its label is {label!r:.40}; it should be true or false")
+    if row.worse_replies:
+        raise BadRow("a label is for one reply, but its output is a list")
     if isinstance(row.prompt, list) and isinstance(row.reply, list):  # it is the last turn's
         row = replace(row, prompt=row.prompt + row.reply[:-1], reply=row.reply[-1:])
     return replace(row, is_good=is_good)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from trueup.config.data import Data
+from trueup.data.columns import PLACEHOLDER as PLACEHOLDER
 from trueup.data.columns import column_hint, fill
 from trueup.data.messages import (
     as_messages,
@@ -23,6 +24,12 @@ def read_row(
 ) -> Row:
     if ranked := ranked_output(ours):
         ours = ours | {"completion": ranked[0]}
+    if is_rl and "completion" in ours:
+        try:
+            read_content(ours["completion"], "completion", settings.tags)
+        except BadRow:  # only rewards will see it, and they may want any value
+            answer = {"answer": ours["completion"]}
+            ours = answer | {name: value for name, value in ours.items() if name != "completion"}
     if "reasoning" in ours and not is_rl:
         reasoning, text = (as_text(ours.get(name), name) for name in ("reasoning", "completion"))
         ours = ours | {"completion": with_reasoning(reasoning, text)}
@@ -59,7 +66,9 @@ def read_row(
     tools = read_tools(ours.get("tools"))
     if tools and isinstance(prompt, str) and not (prompt and has_template):
         raise BadRow("it has tools, which only a chat template can show")
-    return Row(origin, prompt, reply, ranked[1:], None, tools, columns, text_prompt)
+    return Row(
+        origin, prompt, reply, ranked[1:], tools=tools, columns=columns, text_prompt=text_prompt
+    )
 
 
 def ranked_output(ours: Columns) -> list[Any]:

@@ -12,7 +12,6 @@ from trueup.config.data import Source
 from trueup.data import hub
 from trueup.data.digests import digest_of, digest_of_file
 from trueup.data.formats import KINDS, UNREAD_KINDS, kind_of, split_file
-from trueup.data.formats.arrow import table_row
 from trueup.data.formats.json_stream import invalid
 from trueup.data.formats.reading import Reading, Tickets
 from trueup.data.values import BadRow
@@ -90,7 +89,7 @@ class Table(Listed):
     """`rows` is a `datasets.Dataset`."""
 
     def record(self, ticket: int) -> Any:
-        return table_row(self.rows[ticket])
+        return _table_row(self.rows[ticket])
 
     def identity(self) -> Any:
         # Its own fingerprint tells how it was made, which a random `map` does not change.
@@ -155,5 +154,16 @@ def _from_rows(name: str, rows: Any, limit: int | None) -> Records:
         return Listed(name, list(islice(rows, limit)))
     # A stream has no index, and a transform may give another row each time it is asked.
     if not hasattr(rows, "select") or rows.format["type"] == "custom":
-        return Listed(name, [table_row(row) for row in islice(rows, limit)])
+        return Listed(name, [_table_row(row) for row in islice(rows, limit)])
     return Table(name, rows.select(range(limit)) if limit and limit < len(rows) else rows)
+
+
+def _table_row(row: dict[str, Any]) -> dict[str, Any]:
+    return {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all of them, filled with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -27,19 +27,16 @@ def split_arrow(name: str, file: BinaryIO) -> Tickets:
     return _split(name, lambda: open_stream(file))
 
 
-def table_row(row: dict[str, Any]) -> dict[str, Any]:
-    return {column: _without_nulls(value) for column, value in row.items()}
-
-
 def _split(name: str, batches: Callable[[], Iterable[Any]]) -> Tickets:
     from pyarrow import ArrowException
 
     try:
-        rows = (row for batch in batches() for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            text = json.dumps(table_row(row), ensure_ascii=False, default=_as_text)
+        rows = ((row, batch.schema) for batch in batches() for row in batch.to_pylist())
+        for number, (row, schema) in enumerate(rows, 1):
+            plain = {field.name: _plain(row[field.name], field.type) for field in schema}
+            text = json.dumps(plain, ensure_ascii=False, default=_as_text)
             yield f"{name}, row {number}", text
-    except ArrowException as error:
+    except (ArrowException, ValueError) as error:
         yield name, BadFile(f"it cannot be read: {first_line(error)}")
 
 
@@ -47,8 +44,15 @@ def _as_text(value: Any) -> str:
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else str(value)
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all of them, filled with nulls."""
+def _plain(value: Any, kind: Any) -> Any:
+    """As it was before Arrow, which gives every object in a column the keys of all of them."""
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {f.name: _plain(value[f.name], f.type) for f in kind if value[f.name] is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return {str(key): _plain(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        inner = kind.value_type
+        return [_plain(item, inner) for item in value]
+    return value

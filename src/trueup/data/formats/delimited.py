@@ -27,9 +27,8 @@ def split_table(name: str, file: TextIO, reading: Reading) -> Tickets:
     delimiters = sorted(DELIMITERS, key=lambda mark: mark != "\t" or ".tsv" not in name.lower())
     at, delimiter = _find_header([line for _, line in head], delimiters, reading.column_names)
     if any(line.strip(f"{DELIMITERS} \n") for _, line in head[:at]):
-        reading.notes[
-            f"{name}: line {head[at][0]} is the header; what is above it is left out."
-        ] = None
+        left_out = f"{name}: line {head[at][0]} is the header; what is above it is left out."
+        reading.notes[left_out] = None
 
     # A header typed as "a, b" says that the space belongs to the separator.
     is_spaced = head[at][1].count(f"{delimiter} ") == head[at][1].count(delimiter) > 0
@@ -63,10 +62,11 @@ def _find_header(lines: list[str], delimiters: list[str], known: set[str]) -> tu
         }
         best = max(delimiters, key=fits.__getitem__)
         found.append((fits[best], at, best))
-    # A title may hold one such name, so the next lines have their chance.
     first = next((at for (hits, _), at, _ in found if hits), None)
-    near = found[:4] if first is None else found[first : first + 3]
-    return max(near, key=lambda f: f[0][1] if first is None else f[0][0])[1:]
+    if first is None:
+        return max(found[:4], key=lambda line: line[0][1])[1:]
+    # A title may hold one such name, so the next lines have their chance.
+    return max(found[first : first + 3], key=lambda line: line[0][0])[1:]
 
 
 def _rows(

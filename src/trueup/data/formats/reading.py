@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TextIO
 
+from trueup.config.data import Data
+from trueup.data.columns import known_names
 from trueup.data.values import MOST_CHARACTERS, BadRow
 
 Tickets = Iterator[tuple[str, str | BadRow]]  # each record's origin, and its JSON or its problem
@@ -11,9 +13,9 @@ Tickets = Iterator[tuple[str, str | BadRow]]  # each record's origin, and its JS
 
 @dataclass
 class Reading:
-    """The defaults are for reading a file outside a job."""
+    """`column_names` tell a header from a title. The defaults are for use outside a job."""
 
-    column_names: set[str] = field(default_factory=set)  # they tell a table's header from a title
+    column_names: set[str] = field(default_factory=lambda: known_names(Data()))
     count_tokens: Callable[[str], int] = len
     max_length: int = MOST_CHARACTERS
     wants_prompts: bool = False
