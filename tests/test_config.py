@@ -116,6 +116,11 @@ def test_schedules(schedule, expected):
     assert [learning_rate(config, n) for n in range(1, 7)] == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_holdout_is_enough_to_evaluate_on():
+    config = load_config([*SFT, "data.holdout=0.1", "eval.every=5", "checkpoint.best=eval/loss"])
+    assert config.as_plain()["eval"] == {"every": 5}
+
+
 def test_quantize_has_other_names():
     names = ["4", "4bit", "true", "8", "8Bit", "fp4", "false"]
     kinds = [load_config([*SFT, "lora=true", f"quantize={name}"]).quantize for name in names]

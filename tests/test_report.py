@@ -63,11 +63,18 @@ def test_so_does_one_that_is_stopped(configure, interrupt):
     assert "steps 2 of 3" in text
 
 
+def test_one_that_is_killed_has_left_a_report(train, at_step, tmp_path):
+    seen = []
+    at_step(2, lambda: seen.append(Page(tmp_path / "report.html").text))
+    train(output=str(tmp_path), train__steps=3)
+    assert "not finished" in seen[0]
+
+
 def test_a_report_that_cannot_be_written_loses_nothing(train, tmp_path, capsys):
     (tmp_path / "report.html").write_text("mine")
     assert (train(output=str(tmp_path)).model / "config.json").exists()
     assert (tmp_path / "report.html").read_text() == "mine"
-    assert "warning: The report was not written." in capsys.readouterr().err
+    assert capsys.readouterr().err.count("warning: The report failed") == 1
 
 
 def test_runs_are_overlaid_with_the_settings_that_differ(command, tmp_path):
@@ -149,6 +156,12 @@ def test_the_best_and_worst_come_from_different_groups_and_late_steps(tmp_path):
         [(3, 1), (3, 0.5)],
         [(3, 0), (3, 0.5)],
     ]
+
+
+def test_of_a_huge_file_the_end_is_read_and_the_page_says_so(tmp_path, monkeypatch):
+    run = make_run(tmp_path / "run", [], [rollout(n, 0, -n, "x" * 1000) for n in range(1, 10)])
+    monkeypatch.setattr("trueup.report.completions.MOST_BYTES", 2500)
+    assert "The end of rollouts.jsonl, from step 8 Best reward -8" in Page(write_report([run])).text
 
 
 def test_the_loss_is_plotted(tmp_path):

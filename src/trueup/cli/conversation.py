@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from trueup.data.rows import PLACEHOLDER, BadRow, as_messages, fill
+from trueup.data.columns import PLACEHOLDER, fill
+from trueup.data.messages import as_messages
 from trueup.data.template import Template
+from trueup.data.values import BadRow
 from trueup.errors import UserError, note, warn
 from trueup.model.source import ModelSource
 from trueup.records import Message

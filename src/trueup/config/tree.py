@@ -78,7 +78,7 @@ class Config(Section):
     parallel: s.Parallel = s.Parallel()
     """See [many processes](parallel.md)."""
     eval: s.Eval = s.Eval()
-    """When and how `data.eval` is [scored](methods/README.md#evaluation)."""
+    """When and how `data.eval` or `data.holdout` is [scored](methods/README.md#evaluation)."""
     checkpoint: s.Checkpoint = s.Checkpoint()
     """What is kept for [resuming](runs.md#resuming)."""
     log: s.Log = s.Log()
@@ -103,8 +103,10 @@ class Config(Section):
         if self.method == "sft" and self.train.normalize == "constant":
             problems.append("train.normalize: constant is for RL. Use token or sample.")
         best = self.checkpoint.best
-        if best and best.metric.startswith("eval/") and not self.data.eval:
-            problems.append(f"checkpoint.best is {best.metric}, which needs data.eval.")
+        if best and best.metric.startswith("eval/") and not self.data.evaluates:
+            problems.append(
+                f"checkpoint.best is {best.metric}, which needs data.eval or data.holdout."
+            )
         if self.quantize and self.parallel.named_backend in ("fsdp", "deepspeed"):
             problems.append(
                 "quantize: quantized weights cannot be sharded or offloaded. Remove it, or "
@@ -151,8 +153,8 @@ class Config(Section):
     def idle_settings(self) -> dict[str, str]:
         """The settings that would do nothing in this job, each with the reason."""
         idle = {}
-        if not self.data.eval:
-            idle["eval"] = "without data.eval"
+        if not self.data.evaluates:
+            idle["eval"] = "without data.eval or data.holdout"
         others = [name for name in METHOD_SECTIONS if name != self.method]
         if not self.is_rl:
             others += RL_SETTINGS if self.method == "sft" else [*RL_SETTINGS, "train.normalize"]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from trueup.report.history import whole_lines
 
 SHOWN = 3
+MOST_BYTES = 2**30  # read from the file's end: a job's other processes wait meanwhile
 # Inside a JSON string every quote is escaped, so no text of a user's matches these.
 FIELDS = [re.compile(rb'"%b": ?([^,}]+)' % name) for name in (b"reward", b"step", b"group")]
 
@@ -43,19 +44,23 @@ class Extremes:
 
 def best_and_worst(path: Path) -> dict[str, Extremes]:
     """By the stretch of the run that they come from."""
-    whole, last, steps = Extremes(), Extremes(), 0
-    for _, lines in itertools.groupby(_scored(path), lambda one: one.step):
-        last, steps = Extremes(), steps + 1
+    start = max(0, path.stat().st_size - MOST_BYTES) if path.exists() else 0
+    whole, last, steps = Extremes(), Extremes(), []
+    for step, lines in itertools.groupby(_scored(path, start), lambda one: one.step):
+        last = Extremes()
+        steps.append(step)
         for _, members in itertools.groupby(lines, lambda one: one.group):
             group = list(members)
             whole.add(group)
             last.add(group)
-    stretches = {"The whole run": whole, "The last step": last}
-    return dict(itertools.islice(stretches.items(), steps))
+    if not steps:
+        return {}
+    title = f"The end of rollouts.jsonl, from step {steps[0]:,}" if start else "The whole run"
+    return {title: whole} | ({"The last step": last} if steps[1:] else {})
 
 
-def _scored(path: Path) -> Iterator[Scored]:
-    for line in whole_lines(path):
+def _scored(path: Path, start: int) -> Iterator[Scored]:
+    for line in whole_lines(path, start):
         reward, step, group = (field.search(line) for field in FIELDS)
         if reward and step and group:
             with suppress(ValueError):  # null: it was given no reward

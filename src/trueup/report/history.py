@@ -67,10 +67,13 @@ def read_run(given: Folder) -> Run:
         raise UserError(f"Cannot read {error.filename or given}: {error.strerror}.") from None
 
 
-def whole_lines(path: Path) -> Iterator[bytes]:
+def whole_lines(path: Path, start: int = 0) -> Iterator[bytes]:
     """A run that is under way, or was killed, can leave its last line unfinished."""
     if path.exists():
         with path.open("rb", buffering=2**20) as lines:
+            if start:
+                lines.seek(start)
+                lines.readline()
             yield from (line for line in lines if line.endswith(b"\n"))
 
 

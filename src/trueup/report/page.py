@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import Counter
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ def render(runs: list[Run]) -> str:
     settings = _side_by_side([run.settings for run in runs])
     return _template().render(
         signature=SIGNATURE,
+        written=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
         runs=[_summary(run, name) for run, name in zip(runs, _names(runs), strict=True)],
         leading=[draw(name, runs) for name in leading],
         others=[draw(name, runs) for name in charted if name not in leading],

@@ -1,6 +1,7 @@
 """One metrics dict a step, sent to every place that shows or records it."""
 
 import json
+import time
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,11 +13,31 @@ from trueup.run.console import ConsoleSink
 from trueup.run.folder import RunFolder
 from trueup.run.trackers import TensorBoard, Wandb
 
+# The report is also written along the way, since a kill leaves no time for it.
+REPORT_SECONDS = 60
+REPORT_SHARE = 0.005  # of the run's time, at most
+
 
 class Tracker(Protocol):
     def log(self, metrics: Metrics, rollouts: list[dict[str, Any]]) -> None: ...
 
     def close(self, failed: bool) -> None: ...
+
+
+class Report:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.due = folder, 0.0
+
+    def log(self, metrics: Metrics, rollouts: list[dict[str, Any]]) -> None:
+        if (started := time.monotonic()) >= self.due:
+            try:
+                write_report([self.folder])
+            finally:
+                took = time.monotonic() - started
+                self.due = started + max(REPORT_SECONDS, took / REPORT_SHARE)
+
+    def close(self, failed: bool) -> None:
+        write_report([self.folder])
 
 
 class Sinks:
@@ -30,6 +51,7 @@ class Sinks:
         if config.log.tensorboard:
             self.trackers["TensorBoard"] = TensorBoard(folder.path, steps_done)
         self.trackers["The console"] = ConsoleSink(steps_done, config.train.steps or 0)
+        self.trackers["The report"] = Report(folder.path)
         self.warned: set[str] = set()
 
     def log(self, metrics: Metrics, groups: list[Group]) -> None:
@@ -43,10 +65,6 @@ class Sinks:
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self._tell_trackers("close", error_type is not None)
-        try:
-            write_report([self.folder.path])
-        except Exception as error:  # whatever it is, it must not hide how the run ended
-            warn(f"The report was not written. {first_line(error)}")
 
     def _tell_trackers(self, action: str, *arguments: Any) -> None:
         for name, tracker in self.trackers.items():
