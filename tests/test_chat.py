@@ -8,6 +8,8 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from trueup.cli.chat_run import Reply
+from trueup.sampling.request import extend
 from trueup.sampling.stock import StockSampler
 
 TOKENIZER = tiny.make_tokenizer()
@@ -49,18 +51,16 @@ def says(monkeypatch):
     def script(*tokens):
         coming = itertools.cycle(tokens)
 
-        def steer(module, inputs, output):
-            if hasattr(output, "logits"):
+        def steer(drafts, logits, request, stop):
+            if isinstance(stop, Reply):  # and not the sampler's own trial
                 if (token := next(coming)) is None:
                     raise KeyboardInterrupt
-                output.logits[..., token] = 1e4
+                logits[:, token] = 1e4
+            extend(drafts, logits, request, stop)
 
-        hooks.append(torch.nn.modules.module.register_module_forward_hook(steer))
+        monkeypatch.setattr("trueup.sampling.stock.extend", steer)
 
-    hooks = []
-    yield script
-    for hook in hooks:
-        hook.remove()
+    return script
 
 
 def ids(text):
@@ -122,7 +122,7 @@ def test_with_no_template_each_line_is_continued(chat, tmp_path, says, prompts):
     plain = tiny.make_model(tmp_path / "plain", template=None)
     says(*ids(" a time"), tiny.EOS)
     status, out, err = chat(plain, b"Once upon\nTwice upon\n")
-    assert (status, out, prompts) == (0, " a time\n" * 2, ["<s>Once upon", "<s>Twice upon"])
+    assert (status, out, prompts[-2:]) == (0, " a time\n" * 2, ["<s>Once upon", "<s>Twice upon"])
     assert "plain text" in err
 
 

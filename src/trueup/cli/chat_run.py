@@ -9,14 +9,14 @@ from contextlib import suppress
 import torch
 
 from trueup.cli.conversation import Conversation, TooLong
+from trueup.config import Config
 from trueup.device import fastest_dtype, free_memory, pick_device
 from trueup.errors import UserError, note, warn
 from trueup.model.load import empty_model, load_base
 from trueup.model.lora import adapt, adapter_settings
 from trueup.model.policy import Policy
 from trueup.model.source import ModelSource, find_model, loading
-from trueup.sampling import Request, Stop
-from trueup.sampling.stock import StockSampler
+from trueup.sampling import Request, Stop, make_sampler
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these
 
@@ -35,7 +35,8 @@ def run_chat(
             "Chat with the model that it was trained from, or one that was trained against it."
         )
     conversation = Conversation(source, system, prompt_template)
-    policy, at_terminal = _load(source), sys.stdin.isatty()
+    reply, at_terminal = Reply(conversation), sys.stdin.isatty()
+    sampler = make_sampler(_load(source), reply, Config(method="sft", model=model))
     for line in _typed_lines() if at_terminal else _piped_lines():
         if not line.strip():
             continue
@@ -47,12 +48,11 @@ def run_chat(
             warn(str(error))
             continue
         limit = min(max_new_tokens, source.context_length - len(prompt))
-        reply, is_cut = Reply(conversation), False
         request = Request([prompt], 1, limit, temperature, key=(random.getrandbits(63),))
+        is_cut = False
         with suppress(KeyboardInterrupt):
-            is_cut = not StockSampler(policy, reply).sample(request)[0][0].finished
-        reply.finish()
-        conversation.remember(line, reply.text)
+            is_cut = not sampler.sample(request)[0][0].finished
+        conversation.remember(line, reply.finish())
         if is_cut:
             cause = "--max-new-tokens" if limit == max_new_tokens else "the model's context"
             note(f"The reply was cut off after {limit} tokens, by {cause}.")
@@ -72,9 +72,12 @@ class Reply(Stop):
         self._print_through(len(self.text.rstrip("\ufffd")))  # a character may span tokens
         return super().__call__(ids)
 
-    def finish(self) -> None:
+    def finish(self) -> str:
+        """Returns the text, and is ready for the next reply."""
         self._print_through(len(self.text))
         print(flush=True)
+        text, self.text, self.printed = self.text, "", 0
+        return text
 
     def _print_through(self, end: int) -> None:
         new, self.printed = self.text[self.printed : end], max(self.printed, end)
