@@ -137,6 +137,14 @@ def test_a_history_past_the_context_loses_its_oldest_turns(chat, tmp_path, says,
     assert chat(short, b"x" * 60)[0] == 2
 
 
+def test_a_reply_stays_whole_where_long_rope_switches(chat, tmp_path, says):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 24}
+    long = tiny.make_model(tmp_path / "long", rope_parameters=rope | factors)
+    says(*ids("0123456789"), tiny.TURN_END)
+    assert chat(long, b"a")[:2] == (0, "0123456789\n")
+
+
 def test_what_cannot_chat_is_refused(chat, train, model, tmp_path):
     no_system = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
     strict = tiny.make_model(tmp_path / "strict", template=no_system + tiny.CHATML)

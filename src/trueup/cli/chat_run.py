@@ -65,10 +65,12 @@ class Reply(Stop):
         template = conversation.template
         super().__init__(template.stop_ids, conversation.stop_texts, template.tokenizer)
         self.hidden, self.text, self.printed = conversation.markup_ids(), "", 0
+        self.shown: list[int] = []  # kept here, as a sampler may begin anew in mid-reply
 
     def __call__(self, ids: list[int]) -> bool:
-        shown = [token for token in ids if token not in self.hidden]
-        self.text = self.tokenizer.decode(shown, clean_up_tokenization_spaces=False)
+        if ids[-1] not in self.hidden:
+            self.shown.append(ids[-1])
+        self.text = self.tokenizer.decode(self.shown, clean_up_tokenization_spaces=False)
         self._print_through(len(self.text.rstrip("\ufffd")))  # a character may span tokens
         return super().__call__(ids)
 
@@ -76,7 +78,7 @@ class Reply(Stop):
         """Returns the text, and is ready for the next reply."""
         self._print_through(len(self.text))
         print(flush=True)
-        text, self.text, self.printed = self.text, "", 0
+        text, self.text, self.printed, self.shown = self.text, "", 0, []
         return text
 
     def _print_through(self, end: int) -> None:
