@@ -29,13 +29,15 @@ SMALL = {
     "n_group topk_group n_groups first_k_dense_replace": 1,
     "head_dim global_head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim": 8,
     "linear_key_head_dim linear_value_head_dim": 8,
+    "mamba_d_ssm": 64,
     "sliding_window attention_chunk_size window_size mamba_chunk_size chunk_size": 32,
     "initializer_range": 0.1,
     "bos_token_id": tiny.BOS,
     "eos_token_id pad_token_id": tiny.EOS,
     "is_decoder": True,
 }
-MOST_PARAMETERS = 5_000_000
+NEEDED = ("head_dim", "num_key_value_heads", "num_experts_per_tok")  # also where a config has None
+MOST_PARAMETERS = 20_000_000
 
 
 def shrunk(config):
@@ -44,6 +46,7 @@ def shrunk(config):
         config.attribute_map.get(key, key): v for keys, v in SMALL.items() for key in keys.split()
     }
     changes = {key: value for key, value in known.items() if plain.get(key) is not None}
+    changes |= {key: known[key] for key in NEEDED if key in plain}
     for key, value in plain.items():  # what is stated for each layer
         if isinstance(value, list) and len(value) == getattr(config, "num_hidden_layers", None):
             changes[key] = value[:3] + value[-1:]
@@ -63,10 +66,7 @@ def folder(request, tmp_path_factory):
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         tiny.make_tokenizer().save_pretrained(folder)
         stock = naive.load(folder)
-        stock.config.use_cache = False
-        assert (
-            naive.gradient(stock, naive.logprobs(stock, [5] * 9, [6] * 99).sum()).isfinite().all()
-        )
+        assert naive.gradient(stock, naive.logprobs(stock, [5] * 9, [6] * 99).sum()).norm() > 0
     except Exception as error:
         pytest.skip(f"the stock model does not run at this size: {error!r}"[:200])
     return str(folder)

@@ -165,7 +165,7 @@ def test_a_published_config_with_smaller_sizes(train, file, tmp_path):
     result = train(model=tmp_path, **SGD)
     loss = naive.sft_loss(model.eval(), tmp_path, tiny.CONVERSATIONS)
     assert result.metrics[0]["grad_norm"] == pytest.approx(
-        naive.gradient(model, loss).norm().item(), rel=1e-4
+        naive.gradient(model, loss).double().norm().item(), rel=1e-4
     )
     assert path_of(result) == "packed"
 

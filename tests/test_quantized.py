@@ -77,7 +77,7 @@ def test_a_checkpoint_that_ships_quantized(train, wide, tmp_path):
 def test_what_cannot_be_quantized_is_refused(train, tmp_path):
     with pytest.raises(UserError, match="lora"):
         train(quantize="nf4")
-    with pytest.raises(UserError, match="ddp"):
+    with pytest.raises(UserError, match="cannot be sharded"):
         train(quantize="nf4", lora=True, parallel__backend="fsdp")
     folder = tiny.make_model(tmp_path / "m", quantization_config={"quant_method": "awq"})
     with pytest.raises(UserError, match="quantized with awq"):

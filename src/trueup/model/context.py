@@ -10,7 +10,8 @@ LLAMA3_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
 def declared_context(config: Any) -> int:
-    return int(getattr(config, "max_position_embeddings", None) or UNDECLARED_CONTEXT)
+    declared = int(getattr(config, "max_position_embeddings", None) or 0)
+    return declared if declared > 0 else UNDECLARED_CONTEXT
 
 
 def extend_context(config: Any, length: int | None, scaling: RopeScaling | None) -> dict[str, Any]:

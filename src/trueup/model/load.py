@@ -186,6 +186,8 @@ def _config(source: ModelSource) -> Any:
     # Never the flash-attn that a file may ask for. SDPA cannot cap scores, and may not say so.
     caps = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     config._attn_implementation = "eager" if caps else None
+    if getattr(config, "rescale_every", 0):  # RWKV would divide weights that we go on to save
+        config.rescale_every = 0
     if type(config).__module__.startswith("transformers."):
         vars(config).pop("auto_map", None)  # it names code that what we save will not hold
     return config

@@ -51,7 +51,10 @@ class Twin:
 def hollow_copy(policy: Policy) -> Policy:
     weights = policy.model.parameters()
     hollow = {id(p): nn.Parameter(_nothing_like(p), p.requires_grad) for p in weights}
-    return copy.deepcopy(policy, hollow | {id(policy.team): Team()})
+    # Some recurrent layers keep their last state, graph and all, which cannot be copied.
+    kept = (value for module in policy.model.modules() for value in vars(module).values())
+    states = {id(t): t.detach() for t in kept if isinstance(t, Tensor) and not t.is_leaf}
+    return copy.deepcopy(policy, hollow | states | {id(policy.team): Team()})
 
 
 def _nothing_like(tensor: Tensor) -> Tensor:
