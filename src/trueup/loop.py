@@ -74,6 +74,7 @@ def take_step(
                 update(method.passes.backend, partial(method.add_up, some), lr)
                 for some in method.updates(groups, step)
             ]
+        method.finish_step(prepared)
     for name in results[0] if results else ():
         metrics[name] = statistics.fmean(result[name] for result in results)
     metrics["skipped"] = int(not (results and math.isfinite(metrics["grad_norm"])))

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -23,7 +24,7 @@ class Method(ABC):
 
     def __init__(self, policy: Policy, config: Config, passes: Passes) -> None:
         self.policy, self.config, self.passes = policy, config, passes
-        self.state: dict[str, float] = {}  # kept in checkpoints
+        self.state: dict[str, Any] = {}  # kept in checkpoints
 
     def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
         """Takes the step's batch, and samples, scores and annotates it."""
@@ -40,6 +41,9 @@ class Method(ABC):
 
     @abstractmethod
     def loss(self, pack: Pack) -> Loss: ...
+
+    def finish_step(self, metrics: Metrics) -> None:  # noqa: B027 (most methods need none)
+        """Waits for what ran beside the updates, so that nothing is under way between steps."""
 
     @torch.no_grad()
     def evaluate(self, groups: list[Group]) -> Metrics:

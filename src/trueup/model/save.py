@@ -29,7 +29,7 @@ from trueup.parallel.dealt import layers_of
 def save_policy(twin: Twin, source: ModelSource, stop_ids: set[int], folder: Path) -> None:
     """All processes call this, as each may hold a part. The leader writes."""
     if twin.policy.adapted:
-        _save_adapter(twin, source, folder)
+        save_adapter(twin, source, folder)
     else:
         model = hollow_copy(twin.policy).model
         _save_in_full(twin, model, model, folder)
@@ -43,7 +43,7 @@ def save_reward_model(
 ) -> None:
     head, leads = twin.backend.master(score.weight).cpu().clone(), twin.backend.world.leads
     if twin.policy.adapted:
-        _save_adapter(twin, source, folder)
+        save_adapter(twin, source, folder)
         if leads:
             _add_head(head, name_of_head(twin.policy.model), folder)
     else:
@@ -112,7 +112,7 @@ def _by_file(model: Any) -> list[dict[str, Tensor]]:
     return list(files.values())
 
 
-def _save_adapter(twin: Twin, source: ModelSource, folder: Path) -> None:
+def save_adapter(twin: Twin, source: ModelSource, folder: Path) -> None:
     model: Any = hollow_copy(twin.policy).adapted
     base = model.get_base_model()
     ends = (base.get_input_embeddings(), base.get_output_embeddings())

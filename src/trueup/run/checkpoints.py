@@ -30,7 +30,7 @@ class Checkpoints:
     config: Config
     backend: Backend
     batches: Batches
-    method_state: dict[str, float]  # such as PPO's KL weight; restored in place
+    method_state: dict[str, Any]  # such as PPO's KL weight; restored in place
     origin: dict[str, Any]  # what a run that continues from these must have in common with this
     save_model: Callable[[Path], None]
     best: dict[str, Any] = field(default_factory=dict)  # its metric, value and step
