@@ -5,6 +5,7 @@ import random
 import resource
 import sys
 import tempfile
+from contextlib import redirect_stdout
 from multiprocessing import get_context
 
 import trueup
@@ -48,12 +49,12 @@ def job(name, output):
 
 
 def estimated(name):
-    with tempfile.TemporaryDirectory() as output:
+    with tempfile.TemporaryDirectory() as output, redirect_stdout(sys.stderr):
         return trueup.check(job(name, output)).memory_gb
 
 
 def measured(name):
-    with tempfile.TemporaryDirectory() as output:
+    with tempfile.TemporaryDirectory() as output, redirect_stdout(sys.stderr):
         trueup.train(job(name, output))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / (2**30 if sys.platform == "darwin" else 2**20)
@@ -67,16 +68,18 @@ def afresh(function, name):
 def main():
     every = [
         f"{size}-{method}-{kind}"
-        for size in ("135M", "360M")
         for kind in ("lora", "full")
+        for size in ("135M", "360M")
         for method in ("sft", "dpo", "ppo", "grpo")
     ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=every, help="such as 135M-sft-lora-bfloat16")
-    found = {n: (afresh(estimated, n), afresh(measured, n)) for n in parser.parse_args().jobs}
-    for name, (estimate, peak) in found.items():
-        print(f"{name}: estimated {estimate:.2f} GB, peak {peak:.2f}: {estimate / peak - 1:+.0%}")
-    if any(abs(estimate / peak - 1) > MOST_ERROR for estimate, peak in found.values()):
+    errors = []
+    for name in parser.parse_args().jobs:
+        estimate, peak = estimated(name), afresh(measured, name)
+        errors.append(error := estimate / peak - 1)
+        print(f"{name}: estimated {estimate:.2f} GB, peak {peak:.2f}: {error:+.0%}", flush=True)
+    if max(map(abs, errors)) > MOST_ERROR:
         sys.exit("That is over the limit.")
 
 

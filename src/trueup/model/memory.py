@@ -11,6 +11,7 @@ from trueup.device import free_memory
 from trueup.model.fused_lora import MOST_FOLDED_BYTES
 from trueup.model.head import ACCELERATOR_SLICE, CPU_SLICE
 from trueup.model.shape import Shape
+from trueup.model.short_attention import MAX_KEYS
 from trueup.parallel.backend import Backend
 
 GB = 2**30
@@ -21,6 +22,8 @@ LONG_ROW = 8192  # past this, only a tiny model could do without recomputing, an
 CPU_KV_GB = 2.0
 SAMPLER_ROWS = 256  # the most that it decodes at once
 CPU_LIBRARIES, ACCELERATOR_LIBRARIES = 0.6 * GB, 1.0 * GB  # the imports; the driver and kernels
+# A CPU's heap has holes, and keeps part of one phase's memory through the next. Both are fitted.
+CPU_HOLES, CPU_CARRIED_OVER = 0.15, 0.3
 MOST_MEMORY_FOR_A_PACK = 0.7  # of what is spare; the rest is for fragmentation, and our error
 MOST_MEMORY_FOR_A_COPY = 0.7  # the KV store needs the rest
 
@@ -67,6 +70,21 @@ class Footprint:
             "reference": reference * weight_share,
         }
 
+    def passing(self, tokens: int, spare: float) -> dict[str, float]:
+        """Beside what is `held`, at the peak. `config` has its memory settings settled too."""
+        config = self.config
+        phases = {"activations": self.update(tokens, bool(config.train.activation_checkpointing))}
+        if config.is_rl:
+            phases["sampling"] = self.rollout(spare)
+        if self.on_cpu and self._itemsize == 4 and config.lora:  # the file is mapped while read
+            phases["loading"] = 2 * self.trained[0].parameters
+        highest, *others = sorted(phases, key=lambda name: -phases[name])
+        parts = {highest: phases[highest]}
+        if self.on_cpu:
+            carried = sum(phases[name] for name in others if name != "loading")
+            parts["allocator"] = CPU_HOLES * phases[highest] + CPU_CARRIED_OVER * carried
+        return parts
+
     def update(self, tokens: int, recompute: bool) -> float:
         """At the height of a pack's forward and backward pass."""
         size, policy, in_full = self._itemsize, self.trained[0], not self.config.lora
@@ -85,11 +103,10 @@ class Footprint:
                 total += size * (shape.in_layers if in_full else shape.adapter)
         return total + 4 * in_full * policy.vocabulary * policy.hidden  # the head's gradient
 
-    def rollout(self, kv_gb: float, pack: int, spare: float) -> float:
+    def rollout(self, spare: float) -> float:
         """While sampling, when no activations are kept."""
         config, policy = self.config, self.trained[0]
-        if not config.is_rl:
-            return 0.0
+        kv_gb, pack = float(config.rollout.kv_memory_gb), int(config.train.tokens_per_pack)
         prompts = -(-config.train.batch_size // (config.parallel.processes or 1))
         rows, new = min(SAMPLER_ROWS, prompts * config.samples), config.rollout.max_new_tokens
         prompt = max(0, self.longest - new)
@@ -175,6 +192,8 @@ class Footprint:
         width = shape.kept_width
         if not self.on_cpu:  # keys and values are repeated for each head
             width += 2 * (shape.query_width - shape.key_width)
+        elif self.config.dtype == "bfloat16" and self.longest <= MAX_KEYS:
+            width += shape.heads * self.longest * 3 / 4  # the attention's weights
         if not self.config.lora:  # more inputs, for the gradients of the norms and of each cast
             width += shape.hidden * (2 if size == 4 else 7)
         return width * size + 2 * shape.hidden * (4 - size)  # norms work in float32

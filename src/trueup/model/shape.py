@@ -32,6 +32,7 @@ class Shape:
     hidden: int
     vocabulary: int
     kept_width: float  # the numbers that a layer keeps for the backward pass, for one token
+    heads: int
     query_width: int
     key_width: int
 
@@ -76,6 +77,7 @@ def shape_of(source: ModelSource, lora: Lora | None) -> Shape:
         hidden=hidden,
         vocabulary=_first(config, "vocab_size"),
         kept_width=kept_width,
+        heads=heads,
         query_width=heads * head_width,
         key_width=(_first(config, "num_key_value_heads") or heads) * head_width,
     )

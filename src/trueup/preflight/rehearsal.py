@@ -117,7 +117,7 @@ class Rehearsal:
     def _show_rollout(self, metrics: Metrics, groups: list[Group]) -> None:
         completions = completions_of(groups)
         if "reward/mean" not in metrics:
-            raise UserError(f"rewards: none gave a number for any of {len(completions)} replies.")
+            raise UserError("rewards: in a rollout, no completion has a reward. Check the rewards.")
         lengths = f"{metrics['response_length/mean']:.0f} tokens on average"
         rewards = f"reward {metrics['reward/min']:.3g} to {metrics['reward/max']:.3g}"
         verdict(True, "rollout", f"{len(completions):,} replies, {lengths}, {rewards}")

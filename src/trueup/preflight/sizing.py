@@ -50,16 +50,13 @@ class Sizing:
         held = footprint.held()
         spare = max(0.0, self.device.size - sum(held.values()))
         config = footprint.config.replace(settled := footprint.settle(spare))
-        pack, recompute = int(config.train.tokens_per_pack), config.train.activation_checkpointing
-        passing = {"activations": footprint.update(self._fullest(pack), bool(recompute))}
-        if config.is_rl:
-            passing["sampling"] = footprint.rollout(float(config.rollout.kv_memory_gb), pack, spare)
-        highest = max(passing, key=lambda name: passing[name])  # they take turns
+        tokens = self._fullest(int(config.train.tokens_per_pack))
+        passing = replace(footprint, config=config).passing(tokens, spare)
         layout: dict[str, Any] = {"dtype": config.dtype}
         if config.parallel.processes not in (None, 1) or config.parallel.backend != "ddp":
             layout["parallel.processes"] = config.parallel.processes or 1
             layout["parallel.backend"] = config.parallel.backend
-        return held | {highest: passing[highest]}, layout | settled
+        return held | passing, layout | settled
 
     @property
     def peak(self) -> float:
