@@ -30,6 +30,8 @@ SMALL = {
     "head_dim global_head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim": 8,
     "linear_key_head_dim linear_value_head_dim": 8,
     "mamba_d_ssm": 64,
+    "dim_model_base": 32,
+    "scale_emb": 1,
     "sliding_window attention_chunk_size window_size mamba_chunk_size chunk_size": 32,
     "initializer_range": 0.1,
     "bos_token_id": tiny.BOS,
@@ -75,7 +77,7 @@ def folder(request, tmp_path_factory):
 @pytest.mark.parametrize("lora", [None, True])
 def test_grpo(train, folder, lora, record_property):
     settings = {"model": folder, "lora": lora, "data__train": tiny.PROMPTS[3:], **SGD}
-    settings |= {"rollout": {"samples": 2, "max_new_tokens": 6}, "checkpoint__every": None}
+    settings |= {"rollout": {"samples": 3, "max_new_tokens": 6}, "checkpoint__every": None}
     try:
         result = train("grpo", **settings)
     except UserError as error:

@@ -9,6 +9,7 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from steps import SGD, rollouts
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
@@ -197,3 +198,11 @@ def test_export_overwrites_nothing_and_refuses_a_wrong_merge(command, adapter, m
     status, _, err = command("export", adapter, "wrong")
     assert (status, "does not match" in err) == (2, True)
     assert [path.name for path in Path().iterdir()] == ["half"]
+
+
+def test_an_adapter_that_lacks_weights_is_refused(train):
+    first = train(lora=True)
+    file = first.model / "adapter_model.safetensors"
+    save_file({k: t.clone() for k, t in load_file(file).items() if "q_proj" not in k}, file)
+    with pytest.raises(UserError, match=r"does not match its base.*q_proj"):
+        train(model=first.output)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from textwrap import shorten
 from typing import Any
 
 from peft import PeftModel, get_peft_model
@@ -57,16 +58,7 @@ def adapt(model: Any, source: ModelSource, settings: Lora | None) -> Any:
     if source.is_classifier:  # the head is kept outside peft; see `ScalarModel`
         kept = [name for name in saved.modules_to_save or [] if name not in ("score", "classifier")]
         saved.task_type, saved.modules_to_save = None, kept or None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*unexpected adapter keys: \[[\w.']*score\.weight'\]")
-        model = PeftModel.from_pretrained(
-            model,
-            source.adapter,
-            START if stacked else "default",
-            is_trainable=True,
-            config=saved,
-            revision=source.adapter_revision,
-        )
+    model = _load_adapter(model, source, START if stacked else "default", saved)
     if stacked:
         unusual = saved.use_dora or saved.modules_to_save or saved.trainable_token_indices
         on_experts = saved.target_parameters or new.target_parameters
@@ -97,6 +89,22 @@ def flatten_stack(model: Any) -> None:
     """Makes the adapter named default the whole model: B1 A1 + B2 A2 is [B1 B2] [A1; A2]."""
     if NEW in model.peft_config:
         model.add_weighted_adapter([START, NEW], [1.0, 1.0], "default", combination_type="cat")
+
+
+def _load_adapter(model: Any, source: ModelSource, name: str, config: Any) -> Any:
+    options = {"is_trainable": True, "config": config, "revision": source.adapter_revision}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", r".*(missing|unexpected) adapter keys")
+        warnings.filterwarnings(
+            "ignore", r"Found unexpected adapter keys: \[[\w.']*score\.weight'\]"
+        )
+        try:
+            return PeftModel.from_pretrained(model, source.adapter, name, **options)
+        except UserWarning as warning:
+            raise UserError(
+                f"model: the adapter {source.name} does not match its base, {source.base}. "
+                f"{shorten(str(warning), 240)}"
+            ) from None
 
 
 def _add_adapter(model: Any, config: Any) -> Any:

@@ -4,10 +4,12 @@ from typing import Any
 
 from peft import LoraConfig
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from trueup.config.sections import Lora
-from trueup.errors import UserError, suggest
+from trueup.errors import UserError, note, suggest
 from trueup.model.source import ModelSource
 
 ROUTERS = {"gate", "router", "shared_expert_gate"}
@@ -38,10 +40,15 @@ def peft_config(model: Any, settings: Lora, source: ModelSource) -> Any:
             raise UserError(
                 f"lora.targets: the model has no layer {target}. {suggest(target, choices)}"
             )
+    targeted = [name for name in layers if f".{name}".endswith(tuple(f".{m}" for m in modules))]
+    lost = _garbled_on_loading(model, targeted)
+    if lost and not model.get_input_embeddings().weight.is_meta:  # once, and not for a sketch
+        note(f"{len(lost)} layers, such as {lost[0]}, get no LoRA: peft could not load it back.")
     return LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
         target_modules=sorted(modules),
+        exclude_modules=lost or None,
         target_parameters=sorted(experts) or None,
         trainable_token_indices=_token_rows(model, source.trained_rows, modules),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in layers.values()),
@@ -86,6 +93,12 @@ def _spelled_out(
     if any("Mamba" in type(module).__name__ for module in model.modules()):
         linear -= {"out_proj", "x_proj", "dt_proj"}  # fused kernels read these weights directly
     return (spelled - {"all-linear"}) | linear | _expert_stacks(model).keys()
+
+
+def _garbled_on_loading(model: Any, layers: list[str]) -> list[str]:
+    """A rule for a family's older names may take the dot in its pattern for a letter."""
+    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+    return [name for name in layers if ".." in rename_source_key(f"{name}.weight", rules, [])[0]]
 
 
 def _last_name(name: str) -> str:
