@@ -71,6 +71,34 @@ def test_variants_give_the_clean_tokens(read, load, name, content):
     assert tokens(read(name, content)) == tokens(load(ROWS))
 
 
+def test_a_row_that_holds_a_columns_name_is_not_taken_for_the_header(read):
+    cause = "line 2: .* are: Frage, Antwort.*columns.completion.\n.*line 3: the same"
+    with pytest.raises(UserError, match=cause):
+        read("a.csv", "Frage,Antwort\nWas?,text\nWer?,Bob\n")
+    assert len(read("b.csv", "Saved by,me\n\nid,text\n1,Once upon\n")) == 1
+
+
+def test_a_context_that_the_model_would_not_see_is_reported(read, load, capsys):
+    table = "Question,Context,Answer\nWho?,Bob did.,Bob\nWhy?,,So\n"
+    read("a.csv", table)
+    assert "in 1 of 2 rows, the column context is not shown" in capsys.readouterr().err
+    read("a.csv", table, data__columns={"input": None})
+    read("a.csv", table, data__prompt_template="{context} {prompt}")
+    joined = read("a.csv", table, data__columns={"input": "context"})
+    assert "warning" not in capsys.readouterr().err
+    assert tokens(joined)[:1] == tokens(load([{"prompt": "Who?\nBob did.", "completion": "Bob"}]))
+
+
+def test_weights_and_labels_may_be_text(read, load):
+    def turns(weight):
+        first, reply, *rest = chat("a", "b", "c", "d")
+        return [{"messages": [first, reply | {"weight": weight}, *rest]}]
+
+    assert tokens(load(turns("0"))) == tokens(load(turns(0))) != tokens(load(turns("1")))
+    labelled = read("a.csv", "prompt,completion,label\na,b,Yes\na,c,NO\n", "kto")
+    assert [group.row.is_good for group in labelled] == [True, False]
+
+
 def test_tables_of_every_make_give_the_clean_tokens(load, tmp_path):
     table = datasets.Dataset.from_list(ROWS)
     table.to_parquet(tmp_path / "a.parquet")

@@ -133,9 +133,8 @@ def test_published_templates_pass_or_refuse_by_name(configure, path):
         (row,) = read_rows("", record, configure(), has_template=True)
         messages = row.prompt + row.reply
         if path.stem not in able:
-            with pytest.raises(
-                UserError, match=r"the chat template (has no place for|refuses|can)"
-            ):
+            part = "(tool|system message)" if "tool" in name else name
+            with pytest.raises(UserError, match=rf"(?i)the chat template .*{part}"):
                 sequences(tokenizer, messages, row.tools)
             continue
         shown = "".join(sequences(tokenizer, messages, row.tools))
@@ -199,6 +198,13 @@ def test_what_a_template_would_leave_out_is_refused(train, tmp_path, template, r
     folder = tiny.make_model(tmp_path / "model", template=template)
     with pytest.raises(UserError, match=f"row 1: the chat template has no place for {lost}"):
         train(model=folder, data__train=[{"completion": "b"} | row])
+
+
+def test_a_template_that_fails_on_tool_results_has_them_named():
+    strict = "{% if messages[-1].role == 'tool' %}{{ raise_exception('No.') }}{% endif %}"
+    template = Template(tiny.make_tokenizer(strict + tiny.CHATML), set(), True)
+    with pytest.raises(UserError, match="refuses its tool calls or results: No"):
+        template.chat_prompt([*chat("a"), CALLING, {"role": "tool", "content": "1"}], None)
 
 
 def test_a_template_that_pastes_arguments_in_gets_them_as_text():

@@ -12,13 +12,13 @@ PLACE = re.compile(r", (line|row) \d+.*$")
 class BadRows:
     count: int = 0
     by_file: dict[str, int] = field(default_factory=dict)
-    first: dict[str, list[str]] = field(default_factory=dict)
+    first: dict[str, list[tuple[str, str]]] = field(default_factory=dict)  # origins and causes
     unreadable: bool = False  # a file broke off, which skipping cannot mend
 
     @classmethod
     def one(cls, origin: str, cause: str, unreadable: bool) -> "BadRows":
         file, cause = PLACE.sub("", origin), cause.rstrip(".")
-        return cls(1, {file: 1}, {file: [f"{origin}: {cause}."]}, unreadable)
+        return cls(1, {file: 1}, {file: [(origin, cause)]}, unreadable)
 
     def extend(self, later: "BadRows") -> None:
         self.count += later.count
@@ -31,7 +31,10 @@ class BadRows:
     def lines(self) -> list[str]:
         lines = []
         for file, count in self.by_file.items():
-            lines += self.first[file]
+            before = None
+            for origin, cause in self.first[file]:
+                lines.append(f"{origin}: {'the same' if cause == before else cause}.")
+                before = cause
             if count > ROWS_SHOWN:
                 lines.append(f"{file} has {count - ROWS_SHOWN:,} more bad rows.")
         if rest := self.count - sum(self.by_file.values()):

@@ -18,7 +18,7 @@ from trueup.data.store import Store
 from trueup.data.summary import Summary
 from trueup.errors import UserError, note, warn
 
-FORMAT = 2  # raise it whenever the same records and settings would give another entry
+FORMAT = 3  # raise it whenever the same records and settings would give another entry
 LIBRARIES = ("trueup", "transformers", "tokenizers", "jinja2")
 QUIET_WAIT_SECONDS = 10
 

@@ -74,8 +74,10 @@ def _message(item: dict[str, Any], tags: Tags) -> Message:
         raise BadRow(f"a message has no role. Its keys are: {shown}. Name it in data.tags.role")
     role = _role(given, tags)
     message = {key: value for key, value in item.items() if value not in (None, [])}
+    if message.get("weight") in ("0", "1"):
+        message["weight"] = int(message["weight"])
     if message.get("weight") not in (None, 0, 1):
-        raise BadRow(f"a message's weight is {message['weight']!r}; it can be 0 or 1")
+        raise BadRow(f"a message's weight is {message['weight']!r:.40}; it can be 0 or 1")
 
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if role == "tool_call":

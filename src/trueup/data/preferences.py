@@ -12,7 +12,10 @@ from trueup.data.rows import Columns, earlier_turns, ranked_output, read_prompt,
 from trueup.data.values import BadRow, from_json
 from trueup.records import Content, Row
 
-LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+LABELS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
 
 
 def read_preferences(

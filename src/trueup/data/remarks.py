@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from trueup.config import Config
+from trueup.config.data import Data
+from trueup.data.columns import NAMES
 from trueup.data.template import Template
 from trueup.data.token_rows import TokenRow
+from trueup.data.values import fold_keys
 from trueup.records import Message, Row
 
 
@@ -18,10 +21,27 @@ def remarks_on(row: Row, template: Template, config: Config) -> Iterator[str]:
         yield "a turn is empty"
     if config.method == "sft" and row.worse_replies:
         yield "the output is a ranked list, of which only the first is trained"
+    for name in _unseen_inputs(row, config.data):
+        yield (
+            f"the column {name} is not shown to the model. Set data.columns.input={name} to put it "
+            "after the prompt, or data.columns.input=null to leave it out"
+        )
     if isinstance(row, TokenRow) and row.has_text:
         yield "input_ids is trained and not the text; data.columns.input_ids=null trains the text"
     if template.renderer.closes_reasoning and any("</think>" in reply for reply in replies):
         yield "a reply reasons, though the chat template's prompt has closed the reasoning"
+
+
+def _unseen_inputs(row: Row, settings: Data) -> Iterator[str]:
+    """Only Alpaca's layout says where such a column goes, but elsewhere it may be as needed."""
+    if "input" in settings.columns or not row.prompt:
+        return
+    cells, named = fold_keys(row.columns), {str(name).lower() for name in settings.columns.values()}
+    for name in NAMES["input"]:
+        if name in named or not isinstance(cell := cells.get(name), str):
+            continue
+        if not any(cell.strip() in text for text in _texts([row.prompt, row.reply])):
+            yield name
 
 
 def _is_empty(message: Message) -> bool:

@@ -89,10 +89,20 @@ class Renderer:
             "text beside tool calls": (no_words, tools),
         }.items():
             if without != (messages, tools):
-                whole = self.render(messages, tools, ask_for_reply=False)
+                whole = self._render_with_tools(messages, tools)
                 with suppress(UnrenderedRow):  # then the template does read that part
                     if self.render(*without, ask_for_reply=False) == whole:
                         raise BadRow(f"the chat template has no place for {part}")
+
+    def _render_with_tools(self, messages: list[Message], tools: Tools) -> str:
+        """A template's own words, such as that roles must alternate, may not name the cause."""
+        try:
+            return self.render(messages, tools, ask_for_reply=False)
+        except UnrenderedRow as error:
+            talk = [m for m in messages if m["role"] != "tool" and "tool_calls" not in m]
+            self.render(talk, tools, ask_for_reply=False)
+            words = str(error).partition(": ")[2]
+            raise BadRow(f"the chat template refuses its tool calls or results: {words}") from None
 
     @cached_property
     def closes_reasoning(self) -> bool:
@@ -107,9 +117,12 @@ class Renderer:
 
     def _shows(self, messages: list[Message], index: int) -> bool:
         marked = [*messages[:index], messages[index] | {"content": MARK}, GREETING]
-        with suppress(UnrenderedRow):  # the row itself will get the template's own words
+        with suppress(UnrenderedRow):
             return MARK in self.render(marked, None, ask_for_reply=True)
-        return True
+        with suppress(UnrenderedRow):
+            self.render([*messages[:index], GREETING], None, ask_for_reply=True)
+            return False  # it fails only with that message
+        return True  # the row itself will get the template's own words
 
     def _as_first_reply(self, message: Message) -> str | None:
         with suppress(UnrenderedRow):

@@ -99,7 +99,8 @@ def _prompt_and_reply(
     if not has_prompt and "text" in ours:
         return "", _plain_text(ours, settings)
     if not has_prompt and not settings.prompt_template:
-        raise BadRow(f"there is no messages, prompt or text. {column_hint(record, 'prompt')}")
+        also = "" if "completion" in ours else ", and the reply in data.columns.completion"
+        raise BadRow(f"there is no messages, prompt or text. {column_hint(record, 'prompt')}{also}")
 
     prompt, reply = read_prompt(ours, settings), None
     is_finished = (

@@ -37,7 +37,9 @@ def from_json(value: Any, name: str) -> Any:
     try:
         value = json.loads(value)
     except ValueError:
-        raise BadRow(f"{name} is text that is not valid JSON") from None
+        is_repr = re.match(r"\s*[\[{]+'", value)  # as pandas writes a list
+        hint = ". Python's quotes are not JSON's: write it with json.dumps" if is_repr else ""
+        raise BadRow(f"{name} is text that is not valid JSON{hint}") from None
     check_size(value)
     return value
 

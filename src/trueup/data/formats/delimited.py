@@ -66,7 +66,10 @@ def _find_header(lines: list[str], delimiters: list[str], known: set[str]) -> tu
     if first is None:
         return max(found[:4], key=lambda line: line[0][1])[1:]
     # A title may hold one such name, so the next lines have their chance.
-    return max(found[first : first + 3], key=lambda line: line[0][0])[1:]
+    (hits, width), at, delimiter = max(found[first : first + 3], key=lambda line: line[0][0])
+    # And so may a row: one name does not outweigh a table that runs on from the first line.
+    above = {(fit[1], mark) for fit, _, mark in (found[0], found[max(0, at - 1)])}
+    return 0 if hits == 1 < width and above == {(width, delimiter)} else at, delimiter
 
 
 def _rows(
