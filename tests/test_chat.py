@@ -150,7 +150,7 @@ def test_what_cannot_chat_is_refused(chat, train, model, tmp_path):
     strict = tiny.make_model(tmp_path / "strict", template=no_system + tiny.CHATML)
     for arguments, message in [
         ((train("reward", lora=True).output, b"a"), "is a reward model"),
-        ((strict, b"a", "--system=S"), "No system"),
+        ((strict, b"a", "--system=S"), "no place for a system message"),
         (("./nowhere", b"a"), "is not a folder"),
         ((model, "你好".encode("gbk")), "Line 1 of the input is not UTF-8"),
     ]:
