@@ -66,7 +66,7 @@ def shape_of(source: ModelSource, lora: Lora | None) -> Shape:
     # Each norm keeps its input and output, and an MLP four vectors for its three matrices.
     kept_width = (4 + 2 * chosen) * hidden + 4 / 3 * (active or parameters) / count / hidden
     return Shape(
-        base=source.base,
+        base=source.base_name,
         quantize=source.quantize,
         parameters=parameters,
         adapter=_count(_adapted(model, source, lora)) - parameters if lora else 0,
