@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import tiny
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 ROWS, WIDTH, INNER, LAYERS = 512, 48, 40, 2
@@ -111,6 +111,38 @@ def make_checkpoint(folder, family="chatglm2", pickled=False, shards=1, **change
     save_weights(folder, random_tensors(weight_shapes(config)), pickled, shards)
     _save_tokenizer(folder, family)
     return str(folder)
+
+
+def make_adapter(folder, base, merge_into=None, **changes):
+    """LoRA on every linear layer, as peft saved it in 2023. `merge_into` is a copy of `base`."""
+    weights, shapes = load_file(Path(base, "model.safetensors")), {}
+    layers = [name[:-7] for name, w in weights.items() if ".layers." in name and w.ndim == 2]
+    layers = [layer for layer in layers if not layer.endswith("gate")]
+    for layer in layers:
+        rows, columns = weights[f"{layer}.weight"].shape
+        shapes[f"base_model.model.{layer}.lora_A.weight"] = 2, columns
+        shapes[f"base_model.model.{layer}.lora_B.weight"] = rows, 2
+    low = random_tensors(shapes, seed=1)
+    if merge_into:
+        for layer in layers:
+            a, b = (low[f"base_model.model.{layer}.lora_{part}.weight"] for part in "AB")
+            weights[f"{layer}.weight"] = weights[f"{layer}.weight"] + 1.5 * b @ a
+        save_weights(Path(merge_into), weights)
+    folder.mkdir()
+    torch.save(low, folder / "adapter_model.bin")
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": 2, "lora_alpha": 3}
+    config["target_modules"] = sorted({layer.rpartition(".")[2] for layer in layers})
+    config["base_model_name_or_path"] = base
+    (folder / "adapter_config.json").write_text(json.dumps(config | changes))
+    return str(folder)
+
+
+def with_chatml(folder):
+    """Swaps its tokenizer for an ordinary tokenizer.json, the one that `naive` expects."""
+    for name in ("tokenizer.model", "cl100k_base.tiktoken"):
+        Path(folder, name).unlink(missing_ok=True)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return folder
 
 
 def random_tensors(shapes, seed=0):

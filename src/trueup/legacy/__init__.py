@@ -25,7 +25,8 @@ def convert(source: str | os.PathLike[str], folder: str | os.PathLike[str]) -> P
     destination, name = Path(folder).expanduser(), str(Path(source).expanduser())
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise UserError(f"{destination} is there already. Convert to a new folder.")
-    if not Path(name).is_dir() and (Path(name).exists() or Path(name).is_absolute()):
+    is_path = Path(name).exists() or str(source).startswith((".", "/", "~")) or name.count("/") > 1
+    if is_path and not Path(name).is_dir():
         raise UserError(f"{source} is not a folder.")
     try:
         with written_whole(destination.resolve()) as path:

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from trueup.errors import UserError
 from trueup.legacy.checkpoint import Checkpoint
 from trueup.legacy.layout import Layout
+from trueup.legacy.vocabulary import added_tokens
 
 KEY = re.compile(r"(base_model\.model\.)(.+?)(\.lora_.+|(?:\.base_layer)?\.(?:weight|bias))")
 BY_OUTPUT = (".lora_B", ".lora_magnitude_vector", ".base_layer", ".weight", ".bias")
@@ -22,11 +23,15 @@ def write_adapter(adapter: Checkpoint, layout: Layout, base: Path, folder: Path)
     if config.get("peft_type") != "LORA":
         raise UserError(f"model: {adapter.name} is an adapter, but not a LoRA one.")
     if option := next(filter(config.get, UNMAPPED), None):
-        raise UserError(f"model: cannot convert the adapter {adapter.name}: it has {option}.")
+        raise _refusal(adapter, f"it has {option}")
+    if (added := added_tokens(adapter)) and (vocabulary := layout.vocabulary()):
+        new = [token for index, token in added.items() if not vocabulary.core.id_to_token(index)]
+        if new:
+            raise _refusal(adapter, f"its tokenizer adds {new[0]}. Merge it into its base first")
     tensors, adapted = {}, set()
     for key, whole in adapter.tensors("adapter_model.safetensors", "adapter_model.bin"):
         if not (match := KEY.fullmatch(key)):
-            raise UserError(f"model: cannot convert the adapter {adapter.name}: it holds {key}.")
+            raise _refusal(adapter, f"it holds {key}")
         prefix, layer, leaf = match.groups()
         layers = layout.layers(layer)
         parts = (
@@ -51,3 +56,7 @@ def write_adapter(adapter: Checkpoint, layout: Layout, base: Path, folder: Path)
     folder.mkdir(parents=True)
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _refusal(adapter: Checkpoint, reason: str) -> UserError:
+    return UserError(f"model: cannot convert the adapter {adapter.name}: {reason}.")

@@ -16,12 +16,13 @@ HAS_ALIBI_BY_WIDTH = {4096: False, 5120: True}
 
 class Baichuan(Layout):
     defaults = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "model_max_length": 4096}
-    aliases = {"W_pack": QKV}
+    aliases = {"W_pack": QKV, "self_attn.W_pack": QKV}
 
     def config(self) -> dict[str, Any]:
         old, code = self.old, self.checkpoint.text("modeling_baichuan.py")
         is_theirs = "W_pack" in code and "lm_head" in code
-        if "NormHead" not in code if is_theirs else old["vocab_size"] == FIRST_BAICHUAN_VOCABULARY:
+        is_first = old["vocab_size"] == FIRST_BAICHUAN_VOCABULARY
+        if is_first or (is_theirs and "NormHead" not in code):
             raise self.refusal("it is the first Baichuan, not Baichuan-2")
         # No key says so: the two sizes share a model_type, but ship different code.
         guess = HAS_ALIBI_BY_WIDTH.get(old["hidden_size"], "max_position_embeddings" not in old)

@@ -61,6 +61,10 @@ class ChatGlm(Layout):
         "dense_4h_to_h": ["down_proj"],
         "word_embeddings": ["embed_tokens"],
         "output_layer": ["lm_head"],
+        "self_attention.query_key_value": QKV,
+        "self_attention.dense": ["o_proj"],
+        "mlp.dense_h_to_4h": ["gate_up_proj"],
+        "mlp.dense_4h_to_h": ["down_proj"],
     }
 
     def config(self) -> dict[str, Any]:
@@ -132,10 +136,11 @@ class ChatGlm(Layout):
         """The three share a model_type, and ChatGLM2 and 3 even their tokenizer.model."""
         checkpoint, path = self.checkpoint, self.checkpoint.file("tokenizer.model")
         settings = checkpoint.text("tokenizer_config.json")
-        if tokens.is_rank_file(path) if path else "<sop>" in checkpoint.text("tokenizer.json"):
+        ready = "" if path else checkpoint.text("tokenizer.json")
+        if (path and tokens.is_rank_file(path)) or "<sop>" in ready:
             return 4
         code = checkpoint.text("tokenization_chatglm.py")
-        if "<|user|>" in code + settings or "<|assistant|>" in settings:
+        if "<|assistant|>" in code + settings + ready:
             return 3
         names = f"{settings} {self.old.get('_name_or_path')} {checkpoint.name.rpartition('/')[2]}"
         named = re.search(r"glm-?([234])", names, re.IGNORECASE)

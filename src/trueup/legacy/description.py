@@ -30,7 +30,7 @@ def write_description(layout: Layout, folder: Path) -> None:
     if vocabulary := layout.vocabulary():
         tokenizer = _tokenizer(layout, vocabulary, ids, settings["max_position_embeddings"])
         tokenizer.save_pretrained(folder)
-        for role in ROLES:
+        for role in ROLES[:2]:  # a pad id in the config would freeze its row of the embedding
             ids[role] += _ids(getattr(tokenizer, f"{role}_id"), settings["vocab_size"])
         ids["eos_token"] += tokenizer.convert_tokens_to_ids(vocabulary.stops)
     token_ids: dict[str, Any] = {f"{role}_id": next(iter(ids[role]), None) for role in ROLES}

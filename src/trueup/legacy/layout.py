@@ -18,7 +18,7 @@ class Layout(ABC):
     defaults: ClassVar[dict[str, Any]] = {}  # the publisher's, for keys that a config leaves out
     required: ClassVar[dict[str, Any]] = {}  # any other value makes a variant with no native twin
     paths: ClassVar[dict[str, str]] = {}  # parts of a layer's path: old to native
-    aliases: ClassVar[dict[str, list[str]]] = {}  # a layer's own name: old to native
+    aliases: ClassVar[dict[str, list[str]]] = {}  # layers as LoRA names them: old to native
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

@@ -31,6 +31,7 @@ class Phi3Small(Layout):
     required = {"hidden_act": "gegelu"}
     paths = {"final_layernorm": "norm"}
     aliases = {"query_key_value": QKV, "dense": ["o_proj"]}
+    aliases |= {f"self_attn.{old}": native for old, native in aliases.items()}
 
     def config(self) -> dict[str, Any]:
         old = self.old

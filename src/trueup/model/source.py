@@ -176,6 +176,8 @@ def _find(
     if conversion:
         base_name = conversion.checkpoint.name
         base, base_revision = str(conversion.description()), None
+        if not Path(base, "tokenizer.json").exists():
+            raise UserError(f"model: {base_name} has no tokenizer files.")
         if not adapter:
             name, revision = base, None
     quantize, origin = changes.pop("quantize", None), changes.pop(ORIGIN, None)
@@ -194,7 +196,7 @@ def _find(
         trust_remote_code=False,
     )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of no files
-        raise UserError(f"model: {given} has no tokenizer files.")
+        raise UserError(f"model: {name} has no tokenizer files.")
     if "max_position_embeddings" in changes:
         tokenizer.model_max_length = changes["max_position_embeddings"]
     holder = (name, revision) if optional("generation_config.json") else (base, base_revision)
