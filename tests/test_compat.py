@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+import shutil
 from pathlib import Path
 
 import foreign
@@ -109,6 +110,27 @@ def test_the_schedule_is_the_trainers_after_the_warmup(shown, kind):
         assert learning_rate(job, step) == pytest.approx(5e-5 * theirs(step - 1))
 
 
+def test_the_best_checkpoint_is_judged_their_way(shown):
+    job = f"train {SFT} --stage dpo --val_size 2 --eval_strategy steps --load_best_model_at_end"
+    best = shown(f"{job} --metric_for_best_model eval_rewards/accuracies").checkpoint.best
+    assert best.metric == "eval/accuracy"
+    assert shown(f"{job} --greater_is_better").checkpoint.best.mode == "max"
+
+
+def test_their_name_for_a_checkpoint_finds_ours(shown, model, adapter):
+    shutil.copytree(adapter, "sft/checkpoints/step-5/model")
+    job = f"train {SFT} --model_name_or_path {model}"
+    found = shown(f"{job} --adapter_name_or_path sft/checkpoint-5").model
+    assert found == "sft/checkpoints/step-5/model"
+    resumed = shown(f"{job} --resume_from_checkpoint sft/checkpoint-5")
+    assert resumed.resume_from == "sft/checkpoints/step-5"
+
+
+def test_deepspeeds_launcher_may_put_its_flag_first(command):
+    status, printed, _ = command("--local_rank=0", "compat", "--print", *SFT.split())
+    assert (status, yaml.safe_load(printed)["output"]) == (0, "out")
+
+
 def test_preference_losses_get_their_own_settings(shown):
     dpo = f"train {SFT} --stage dpo --pref_beta 0.3 --simpo_gamma 2"
     assert shown(dpo).dpo.beta == 0.3
@@ -125,6 +147,7 @@ def test_preference_losses_get_their_own_settings(shown):
         (f"{SFT} --use_galore --use_dora true", "use_dora is not supported"),
         (f"{SFT} --adam_epsilon 1e-6", "Set it to 1e-8"),
         (f"{SFT} --do_sample false", "do_sample is not supported"),
+        (f"{SFT} --quantization_bit 4 --quantization_method hqq", "quantization_method: hqq"),
         (f"{SFT} --lora_rank eight", "lora_rank is 'eight'"),
         (f"{SFT} --lora_rank", "lora_rank needs a value"),
         (f"{SFT} --learning_rate 1 2", "learning_rate is"),
@@ -287,6 +310,21 @@ def test_mindspeeds_config(shown, command, model):
     Path("latest_checkpointed_iteration.txt").touch()
     load = "actor_rollout_ref.actor_rollout.load=."
     assert "Megatron checkpoint" in command("compat", "--config-name", "grpo", load)[2]
+
+
+def test_mindspeeds_sections_have_their_own_priority(shown, command, model):
+    foreign.write_mindspeed(model)
+    Path("configs/rlxf/model").mkdir()
+    Path("configs/rlxf/model/qwen25-7b.yaml").write_text(
+        "qwen25-7b: {num_layers: 28, adam_beta2: 0.95, seq_length: 4096}"
+    )
+    file = Path("configs/rlxf/grpo.yaml")
+    file.write_text(file.read_text().replace("training:", "training:\n  lr: 0.5"))
+    job = shown("--config-name grpo")
+    assert (job.train.betas, job.data.max_length, job.lr) == ((0.9, 0.95), 76, 1e-6)
+    assert shown("--config-name grpo training.lr=0.25").lr == 0.25
+    error = command("compat", file, "training.stage=ray_ppo", "critic.lr=1")[2]
+    assert "stage: ray_ppo is not supported" in error
 
 
 def test_their_rewards():

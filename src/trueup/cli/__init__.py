@@ -29,6 +29,11 @@ Settings = Annotated[
 ]
 
 
+@app.callback()
+def ignore_local_rank(rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0) -> None:
+    """DeepSpeed's launcher puts this before the command. The environment says the same."""
+
+
 @app.command()
 def train(settings: Settings = None) -> None:
     """Train a model. The same command again resumes."""

@@ -45,7 +45,7 @@ def read_command(arguments: list[str]) -> Command:
     # A flag alone is a switch, and one with several values a list.
     given = {name: (v[0] if len(v) == 1 else v) if v else True for name, v in flags.items()}
     command.file = _named_file(given) or command.file
-    command.given = (_read_file(command.file) if command.file else {}) | given | command.overrides
+    command.given = (read_file(command.file) if command.file else {}) | given | command.overrides
     return command
 
 
@@ -78,7 +78,7 @@ def _named_file(given: dict[str, Any]) -> Path | None:
     return Path(str(given.pop("config"))) if "config" in given else None
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_file(path: Path) -> dict[str, Any]:
     try:  # of two equal keys the last counts, which published recipes rely on
         content = yaml.safe_load(path.expanduser().read_bytes())
     except OSError as error:

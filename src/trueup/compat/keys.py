@@ -115,7 +115,7 @@ class Keys:
             if not _is_same(value, harmless):
                 fix = f"Set it to {harmless}, or remove it." if harmless else "Remove it."
                 raise UserError(f"{name} is not supported, as {reason}. {fix}")
-            self.unused[name] = "trueup does the same unasked"
+            self.unused[name] = "they ask for what trueup does anyway"
         elif found := _find(name, table.no_effect):
             self.unused[name] = found[0]
         else:

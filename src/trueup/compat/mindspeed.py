@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trueup.compat.arguments import Command
+from trueup.compat.arguments import Command, read_file
 from trueup.compat.keys import Keys, Table, chosen
 from trueup.compat.plan import Plan
 from trueup.compat.prompt_sets import file_source
@@ -34,7 +34,7 @@ TABLE = Table(
         **{"wandb_entity": str, "wandb_mode": str, "tensorboard_dir": str},
     },
     no_effect={
-        SPEED: """*micro_batch_size *_parallel_size sequence_parallel num_samples_per_step
+        SPEED: """*micro_batch_size *_parallel_size *sequence_parallel num_samples_per_step
             num_gpus_for_infer resource_pool.* distributed_backend use_kv_cache max_tokens_to_oom
             variable_seq_lengths pad_to_multiple_of no_shared_storage initial_loss_scale
             use_flash_attn use_fused_* use_distributed_optimizer recompute_* use_deter_comp
@@ -52,6 +52,7 @@ TABLE = Table(
         SAMPLING: "do_sample=true",
     },
 )
+STAGES = {"ray_grpo": "grpo"}
 SAME = {
     "seed": "seed",
     "lr": "train.lr",
@@ -80,15 +81,18 @@ COLUMNS = {"answer": ["labels", "ground_truth_answer"]}
 
 
 def read_keys(command: Command, only_shown: bool) -> Keys:
-    given = {
-        MERGED_SECTIONS.sub("", name.replace("-", "_")): value
-        for name, value in _flattened(command.given).items()
-    }
+    """The command line wins over the actor's section, that over `training`, and that over the
+    model's file."""
+    flat = _flattened(command.given)
+    given = _of_model_file(command.file, flat.get("actor_rollout_ref.actor_rollout.model"))
+    for name in sorted(flat, key=lambda n: (n in command.overrides, not n.startswith("training."))):
+        given[MERGED_SECTIONS.sub("", name.replace("-", "_"))] = flat[name]
+    chosen("stage", str(given.get("stage", "ray_grpo")), STAGES)  # before another stage's keys
     return Keys(replace(command, given=given), TABLE, only_shown)
 
 
 def translate(keys: Keys) -> Plan:
-    plan = Plan(keys, {"method": keys.choice("stage", {"ray_grpo": "grpo"})} | keys.mapped(SAME))
+    plan = Plan(keys, {"method": keys.choice("stage", STAGES)} | keys.mapped(SAME))
     settings = plan.settings
     settings["dtype"] = "bfloat16" if keys["bf16"] else "float16" if keys["fp16"] else "float32"
     if not keys.overrides("model"):
@@ -111,6 +115,14 @@ def translate(keys: Keys) -> Plan:
         settings["log.tensorboard"] = True
         warn("tensorboard_dir: trueup writes those events to tensorboard/ in the run's folder.")
     return plan
+
+
+def _of_model_file(job: Path | None, model: Any) -> dict[str, Any]:
+    """It describes the architecture, but may also hold settings of training, such as Adam's."""
+    if not job or not (file := job.expanduser().parent / "model" / f"{model}.yaml").is_file():
+        return {}
+    flat = {name.partition(".")[2]: value for name, value in _flattened(read_file(file)).items()}
+    return {name: value for name, value in flat.items() if name in TABLE.read}
 
 
 def _model(keys: Keys) -> str:

@@ -2,12 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
 
 from trueup.compat.keys import Keys, Table
 from trueup.compat.plan import Plan
 from trueup.compat.rewritten import read_json
-from trueup.errors import UserError, note
+from trueup.errors import UserError, note, warn
 
 SPEED = "trueup has its own ways to speed and memory"
 RECORDS = "trueup logs every step, and its checkpoints are always whole"
@@ -17,9 +19,18 @@ SAMPLING = "trueup samples by temperature and top_p alone"
 FEATURE = "trueup has no such feature"
 KEEP_ALL = 1_000_000
 
+
+def _our_checkpoint(name: str) -> str:
+    """A script's later commands name RUN/checkpoint-N, which trueup has saved elsewhere."""
+    path = Path(name).expanduser()
+    ours = path.parent / "checkpoints" / path.name.replace("checkpoint-", "step-")
+    return str(ours) if ours.name != path.name and ours.is_dir() and not path.exists() else name
+
+
+Model = Annotated[str, AfterValidator(_our_checkpoint)]
 TABLE = Table(
     read={
-        **{"model_name_or_path": str, "model_revision": "main", "output_dir": str, "seed": 42},
+        **{"model_name_or_path": Model, "model_revision": "main", "output_dir": str, "seed": 42},
         **{"bf16": False, "fp16": False, "gradient_checkpointing": bool},
         **{"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1},
         **{"num_train_epochs": 3.0, "max_steps": -1, "learning_rate": 5e-5},
@@ -28,7 +39,7 @@ TABLE = Table(
         **{"optim": "adamw_torch", "adam_beta1": 0.9, "adam_beta2": 0.999},
         **{"save_strategy": "steps", "save_steps": 500.0, "save_total_limit": int},
         **{"eval_strategy": "no", "eval_steps": float, "logging_steps": 500.0},
-        **{"resume_from_checkpoint": object},
+        **{"resume_from_checkpoint": object, "greater_is_better": bool},
         **{"load_best_model_at_end": False, "metric_for_best_model": "loss"},
         **{"report_to": ["none"], "run_name": str, "deepspeed": object, "fsdp": list[str]},
     },
@@ -36,12 +47,12 @@ TABLE = Table(
     no_effect={
         SPEED: """per_device_eval_batch_size eval_accumulation_steps auto_find_batch_size tf32
             gradient_checkpointing_kwargs torch_compile* torch_empty_cache_steps use_liger*
-            liger_kernel_config use_cache fsdp_config ddp_* dataloader_* group_by_length
+            liger_kernel_config use_cache fsdp_* ddp_* dataloader_* group_by_length
             length_column_name remove_unused_columns bf16_full_eval fp16_full_eval
             average_tokens_across_devices preprocessing_num_workers accelerator_config""",
         RECORDS: """logging_* log_level* log_on_each_node disable_tqdm skip_memory_metrics
             include_* prediction_loss_only save_only_model save_safetensors save_on_each_node
-            eval_on_start eval_delay greater_is_better""",
+            eval_on_start eval_delay""",
         UPLOADS: "push_to_hub* hub_*",
         "the data decides what is trained and evaluated": "do_train do_eval",
         "trueup reads the launcher's environment": "local_rank",
@@ -75,6 +86,7 @@ SCHEDULES = {
     "cosine_with_restarts": "cosine",  # it has one cycle, unless lr_scheduler_kwargs gives more
     "polynomial": "linear",  # likewise, its power is 1
 }
+METRICS = {"reward": "reward/mean", "rewards/accuracies": "accuracy", "rewards/margins": "margin"}
 TRACKERS = ("none", "wandb", "tensorboard")
 
 
@@ -109,7 +121,9 @@ def add_evaluation(plan: Plan) -> None:
         _set_interval(plan, "eval.every", "eval_strategy", steps)
     if keys["load_best_model_at_end"]:
         metric = keys["metric_for_best_model"].removeprefix("eval_")
-        plan.settings["checkpoint.best"] = f"eval/{'reward/mean' if metric == 'reward' else metric}"
+        plan.settings["checkpoint.best.metric"] = f"eval/{METRICS.get(metric, metric)}"
+        if (greater := keys["greater_is_better"]) is not None:
+            plan.settings["checkpoint.best.mode"] = "max" if greater else "min"
         note("load_best_model_at_end: the best checkpoint is kept, and model/ is the last step's.")
 
 
@@ -161,6 +175,10 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
     settings = {"train.clip_norm": keys["max_grad_norm"] or None}
     if keys.choice("optim", OPTIMIZERS) == "sgd":
         return settings | {"train.optimizer": "sgd"}
+    if "8bit" in keys["optim"] or "paged" in keys["optim"]:
+        warn(
+            f"optim: {keys['optim']} becomes plain AdamW, which takes more memory."
+        )
     return settings | {"train.betas": [keys["adam_beta1"], keys["adam_beta2"]]}
 
 
@@ -185,7 +203,7 @@ def _resume(keys: Keys) -> dict[str, Any]:
             f"resume_from_checkpoint: trueup cannot read the optimizer's state in {checkpoint}. "
             "To train on from its weights, give it as the model or adapter."
         )
-    return {"resume_from": checkpoint}
+    return {"resume_from": _our_checkpoint(str(checkpoint))}
 
 
 def _set_interval(plan: Plan, setting: str, strategy: str, steps: float) -> None:

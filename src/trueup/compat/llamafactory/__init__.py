@@ -78,6 +78,7 @@ def _model_options(plan: Plan) -> dict[str, Any]:
     if keys["disable_gradient_checkpointing"]:
         settings["train.activation_checkpointing"] = False
     if bits := keys.choice("quantization_bit", {None: None, 4: 4, 8: 8}):
+        keys.choice("quantization_method", dict.fromkeys(("bnb", "bitsandbytes")))
         settings["quantize"] = "int8" if bits == 8 else keys["quantization_type"]
     ropes = {name: name for name in (None, "linear", "yarn", "llama3")}
     plan.rope_type = keys.choice("rope_scaling", ropes)

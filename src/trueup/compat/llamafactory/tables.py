@@ -2,12 +2,12 @@
 
 from trueup.compat import trainer
 from trueup.compat.keys import Table
-from trueup.compat.trainer import DROPOUT, FEATURE, RECORDS, SAMPLING, SPEED, UPLOADS
+from trueup.compat.trainer import DROPOUT, FEATURE, RECORDS, SAMPLING, SPEED, UPLOADS, Model
 
 TODAY = trainer.TABLE | Table(
     read={
         **{"stage": "sft", "finetuning_type": "lora", "plot_loss": False, "pure_bf16": False},
-        **{"adapter_name_or_path": list[str], "create_new_adapter": False},
+        **{"adapter_name_or_path": list[Model], "create_new_adapter": False},
         **{"resume_lora_training": True, "add_special_tokens": list[str], "rope_scaling": str},
         **{"lora_rank": 8, "lora_alpha": float, "lora_target": ["all"]},
         **{"quantization_bit": int, "quantization_type": "nf4", "moe_aux_loss_coef": float},
@@ -20,7 +20,8 @@ TODAY = trainer.TABLE | Table(
         **{"do_train": bool, "do_eval": False, "eval_on_each_dataset": False},
         **{"pref_beta": 0.1, "pref_loss": "sigmoid", "simpo_gamma": 0.5},
         **{"kto_chosen_weight": 1.0, "kto_rejected_weight": 1.0},
-        **{"reward_model": str, "reward_model_type": "lora", "reward_model_adapters": list[str]},
+        **{"reward_model": Model, "reward_model_type": "lora"},
+        **{"reward_model_adapters": list[Model], "quantization_method": "bnb"},
         **{"ppo_buffer_size": 1, "ppo_epochs": 4, "ppo_target": 6.0},
         **{"ppo_score_norm": False, "ppo_whiten_rewards": False},
         **{"max_new_tokens": 1024, "temperature": 0.95, "top_p": 0.7},
@@ -62,7 +63,7 @@ TODAY = trainer.TABLE | Table(
         FEATURE: """use_galore use_apollo use_badam use_muon use_adam_mini use_llama_pro use_dora
             use_rslora pissa_init loraplus_lr_ratio additional_target mixture_of_depths shift_attn
             use_dft_loss use_asft_loss use_eaft_loss fp8 use_kt use_mca use_megatron_bridge
-            use_hyper_parallel *_parallel_size=1 train_from_scratch quantization_method=bnb
+            use_hyper_parallel *_parallel_size=1 train_from_scratch
             export_quantization_bit pref_ftx pref_bco_weight dpo_label_smoothing ld_alpha
             early_stopping_steps predict_with_generate tokenized_path adapter_folder add_tokens
             new_special_tokens_config split_special_tokens enable_torch_profiler
