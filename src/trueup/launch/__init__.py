@@ -36,8 +36,11 @@ def settle_launch(config: Config, problems: Problems, here: bool = True) -> Conf
     for needed in {"deepspeed", "ray"} & {settings.named_backend, settings.launcher}:
         if here and find_spec(needed) is None:
             problems.append(f"parallel: this needs {needed}. Run: pip install 'trueup[{needed}]'")
-    with problems.noted():
+    try:
         config = with_deepspeed_file(config)
+    except UserError as error:
+        problems.append(str(error))
+        config = config.replace({"parallel.deepspeed": 3})  # so that the rest can be checked
     with problems.noted():
         if count := _count_processes(config) if here else settings.processes or 1:
             config = config.with_processes(count)

@@ -36,11 +36,6 @@ class Backend:
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: p for name, p in self.models.named_parameters() if p.requires_grad}
 
-    @property
-    def can_retry(self) -> bool:
-        """Whether an update that failed midway can be made again: no process waits for another."""
-        return self.name == "single"
-
     def discard_gradients(self) -> None:
         self.models.zero_grad()
 

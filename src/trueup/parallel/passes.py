@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from trueup.parallel.balance import deal_packs
 from trueup.parallel.sequence import Team
 from trueup.records import Completion, Group, Metrics, completions_of
 
+T = TypeVar("T")
 Snapshot = tuple[list[nn.Parameter], list[Tensor]]
 PARITY_WIDTHS = 6  # a layer takes about 24 H^2 operations a token, and 4 H for each token seen
 
@@ -59,7 +60,7 @@ class Passes:
         totals: Counter[str] = Counter()
         targets: Counter[str] = Counter()
         own = {name: float(total) for name, total in sums.items()}
-        for their_sums, their_counts in self.backend.world.gather((own, counts)):
+        for their_sums, their_counts in self._from_all((own, counts)):
             totals.update(their_sums)
             targets.update(their_counts)
         return {name: total / targets.get(name, 1) for name, total in totals.items()}
@@ -77,7 +78,7 @@ class Passes:
             for output in outputs if is_real and self.team.rank == 0 else ():
                 for completion, values in pack.by_completion(output):
                     own[place[id(completion)]].append(values)
-        found = {i: values for part in self.backend.world.gather(own) for i, values in part.items()}
+        found = {i: values for part in self._from_all(own) for i, values in part.items()}
         return ((completion, found[index]) for index, completion in enumerate(completions))
 
     def snapshot(self, model: nn.Module) -> Snapshot:
@@ -92,6 +93,9 @@ class Passes:
             yield
         finally:
             self.backend.swap(*snapshot)
+
+    def _from_all(self, own: T) -> list[T]:
+        return self.backend.world.gather(own)
 
     def _own_packs(
         self, groups: list[Group], keep_whole: bool

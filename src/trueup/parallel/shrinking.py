@@ -17,6 +17,10 @@ from trueup.records import Completion, Group, Metrics
 T = TypeVar("T")
 
 
+class RanOutElsewhere(torch.OutOfMemoryError):
+    """Another process ran out of memory. All deal the packs again."""
+
+
 @dataclass
 class ShrinkingPasses(Passes):
     recompute: Callable[[], None] | None = None  # the last resort, while it is still open
@@ -31,12 +35,21 @@ class ShrinkingPasses(Passes):
     ) -> Iterator[tuple[Completion, list[list[float]]]]:
         return self._retried(partial(super().measure, groups, outputs_of), groups)
 
+    def _from_all(self, own: T) -> list[T]:
+        if None in (shares := super()._from_all(own)):
+            raise RanOutElsewhere
+        return shares
+
     def _retried(self, work: Callable[[], T], groups: list[Group]) -> T:
+        if self.backend.lockstep or self.team.size > 1:  # the others would wait inside a layer
+            return work()
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if not (self.backend.can_retry and self._make_room(groups)):
+            except torch.OutOfMemoryError as error:
+                if not isinstance(error, RanOutElsewhere):
+                    self.backend.world.gather(None)  # the others get this in `_from_all`
+                if not self._make_room(groups):
                     raise
             # Only now has the error let go of the pass's tensors. An update is one call of
             # `add_up`, so no other gradients are lost.

@@ -20,6 +20,7 @@ BARS, BAR_WIDTH = 8, 40
 RUN_SHOWN = 400  # characters of a run of tokens; a longer one loses its middle
 RUNS_SHOWN = 12
 LARGEST_KEPT = 64
+SKIPPED = "skipped, as malformed or without a reply"
 LEAKED = "with a prompt that is also in data.train"
 
 
@@ -37,7 +38,8 @@ class Census:
     @classmethod
     def of(cls, rows: Dataset, trained: "Census | None" = None) -> "Census":
         census, seen = cls(), set()
-        census.counts.update({"over-long": rows.summary.overlong, "empty": 0, "duplicate": 0})
+        census.counts["over-long"] = rows.summary.overlong
+        census.counts[SKIPPED] = rows.summary.bad.count
         for index, group in enumerate(rows):
             assert group.row
             replies = [tuple(completion.ids) for completion in group.completions]
