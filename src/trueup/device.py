@@ -2,11 +2,13 @@
 
 import ctypes
 import platform
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 CPU = torch.device("cpu")
 
@@ -38,6 +40,48 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
 
 def has_fused_adamw(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
+
+
+def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    is_recent_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return is_recent_gpu and dtype.itemsize == 2
+
+
+def compiles_well(device: torch.device, dtype: str) -> bool:
+    """In float32 a CPU spends its time in matrix products, which compiling leaves as they are."""
+    return device.type == "cuda" or (device.type, dtype) == ("cpu", "bfloat16")
+
+
+def can_record(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def recorded(work: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+    """Repeats `work`'s kernels on the same tensors. `work` must bear being run twice."""
+    if device.type != "cuda":
+        return work
+    # Warms up; and work that waits for the device fails here, where that harms nothing.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has threads too
+        output = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return output
+
+    return replay
+
+
+def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would first wait for all the work that is queued there."""
+    if device.type != "cuda":
+        return torch.tensor(values, dtype=dtype, device=device)
+    return torch.tensor(values, dtype=dtype).pin_memory().to(device, non_blocking=True)
 
 
 def free_memory(device: torch.device) -> int:

@@ -24,6 +24,7 @@ from trueup.model.memory import GB, spare_memory
 from trueup.model.policy import Policy, ScalarModel
 from trueup.model.save import save_policy, save_reward_model
 from trueup.model.twin import Twin
+from trueup.model.varlen import uses_varlen
 from trueup.parallel.choose import make_backend
 from trueup.parallel.passes import Passes
 from trueup.parallel.sequence import Team
@@ -51,7 +52,8 @@ class Learner:
         if device_gb := self.config.check.device_gb:
             spare = max(0, min(spare, device_gb * GB - sum(footprint.held().values())))
         self.copy_fits = not self.backend.sharded or footprint.copy(spare) > 0
-        self.config = self.config.replace(footprint.settle(spare))
+        compiled = {"train.compile": bool(policy.compiled)}
+        self.config = self.config.replace(footprint.settle(spare) | compiled)
 
         trained = list(dict.fromkeys([policy, self.scalar.body if self.scalar else policy]))
         width = policy.model.config.get_text_config().hidden_size
@@ -72,14 +74,15 @@ class Learner:
             save_policy(self.twin, job.source, job.template.stop_ids, folder)
 
     def environment(self) -> dict[str, Any]:
-        backend = self.backend
+        backend, policy = self.backend, self.method.policy
         libraries = (*LIBRARIES, "deepspeed") if backend.name == "deepspeed" else LIBRARIES
         return {
             "world_size": backend.world.size,
             "backend": backend.name,
             "device": str(backend.world.device),
             "dtype": self.config.dtype,
-            "attention": "packed" if self.method.policy.packed else "stock",
+            "attention": "packed" if policy.packed else "stock",
+            "attention_kernel": _kernel(policy),
             "trained_parameters": sum(backend.shape(p).numel() for p in backend.trainable.values()),
             "versions": {"python": platform.python_version()} | {n: version(n) for n in libraries},
         }
@@ -122,6 +125,12 @@ class Learner:
         if self.scalar:
             return Ppo(policy, config, passes, rollouts, self.scalar)
         return {"grpo": Grpo, "gpg": Gpg}[config.method](policy, config, passes, rollouts)
+
+
+def _kernel(policy: Policy) -> str:
+    if not policy.packed:
+        return str(policy.stock_attention)
+    return "varlen" if uses_varlen(policy.device, policy.dtype) else "segments"
 
 
 def _recompute(models: list[Policy]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from trueup.device import upload
 from trueup.records import Completion, Group, common_prefix, completions_of
 
 MIN_SHARED_OPENING = 8  # tokens; a shorter one saves less than its attention call costs
@@ -71,7 +72,7 @@ class Pack:
         return zip(completions, (part.tolist() for part in parts), strict=True)
 
     def _floats(self, values: list[float]) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32, device=self.ids.device)
+        return upload(values, torch.float32, self.ids.device)
 
 
 def split_groups(groups: list[Group], budget: int) -> list[Group]:
@@ -129,7 +130,7 @@ def lay_out(groups: list[Group], device: torch.device, share_opening: bool = Tru
 
     owner = [index for index, count in enumerate(counts) for _ in range(count)]
     columns = (ids, positions, read, targets, owner)
-    tensors = (torch.tensor(column, dtype=torch.long, device=device) for column in columns)
+    tensors = (upload(column, torch.long, device) for column in columns)
     return Pack(groups, segments, prompt_segments, *tensors)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from trueup.config import Config
+from trueup.device import upload
 from trueup.methods.base import Method
 from trueup.model.policy import Policy
 from trueup.packing import Pack
@@ -39,12 +40,13 @@ class Kto(Method):
         reference = pack.per_target(lambda completion: completion.ref_logprobs)
         ratios = pack.sum_by_completion(self.policy.logprobs(pack) - reference)
         labels = [_is_good(group) for group in pack.groups]
-        sign = ratios.new_tensor([1 if is_good else -1 for is_good in labels])
+        sign = upload([1 if is_good else -1 for is_good in labels], ratios.dtype, ratios.device)
+        counts = upload([self.counts[label] for label in labels], ratios.dtype, ratios.device)
         margins = sign * self.config.kto.beta * (ratios - self.drift)
         weight = pack.of_completions(lambda completion: completion.weight)
         metrics = {
             "accuracy": (margins.sign() + 1) / 2 / self.counts.total(),
-            "margin": margins / ratios.new_tensor([self.counts[label] for label in labels]),
+            "margin": margins / counts,
         }
         return Loss((weight * (1 - margins.sigmoid())).sum(), sums=metrics)
 

@@ -6,6 +6,7 @@ from math import comb
 
 from torch import Tensor
 
+from trueup.device import upload
 from trueup.methods.base import Method
 from trueup.packing import Pack
 from trueup.parallel.passes import Loss
@@ -31,7 +32,7 @@ class Pairs:
         for group in pack.groups:
             pairs += combinations(range(start, start + len(group.completions)), 2)
             start += len(group.completions)
-        self.better, self.worse = pack.ids.new_tensor(pairs).T
+        self.better, self.worse = upload(pairs, pack.ids.dtype, pack.ids.device).T
         self.weight = pack.of_completions(lambda completion: completion.weight)[self.better]
 
     def gap(self, values: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
@@ -40,6 +41,7 @@ def _describe_mask(*, local_size: int | None = None, **_: Any) -> _Window:
     return _Window(local_size)
 
 
+@torch.compiler.disable  # a layout is plain Python, and new for each pack
 def _attend(
     module: Any,
     query: Tensor,

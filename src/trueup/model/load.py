@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from trueup.config.sections import Lora
 from trueup.errors import UserError, note, warn
 from trueup.model.classifier import classifier_class
+from trueup.model.compiling import compile_if_wanted
 from trueup.model.experts import fuse_experts, routers_of
 from trueup.model.fused_lora import fuse_layers
 from trueup.model.lora import adapt, adapter_settings, merge
@@ -67,6 +68,8 @@ class Loader:
         with loading(source.name), whole:
             check_causal(policy, source.name)
             reason = choose_path(policy)
+            if training:
+                compile_if_wanted(policy, self.backend.config, source.name)
         if reason and self.team.size > 1:
             raise UserError(f"parallel.sequence cannot split {source.name}, because {reason}.")
         if reason:

@@ -15,7 +15,7 @@ from trueup.errors import UserError
 from trueup.model.attention import Layout
 from trueup.model.head import Shaping, target_logprobs
 from trueup.model.long_rope import by_regime, switching_length, turned
-from trueup.model.segments import SegmentLayout
+from trueup.model.varlen import layout_of
 from trueup.packing import Pack
 from trueup.parallel.dealt import layers_of, recomputed
 from trueup.parallel.sequence import SplitLayout, Team
@@ -31,10 +31,16 @@ class Policy:
         self.team = Team()
         self.shaping = Shaping()  # the probe measures it
         self.rope_switch = switching_length(self.model)
+        self.compiled: list[nn.Module] = []
 
     def step_down(self) -> None:
         self.packed = False
         self.model.set_attn_implementation(self.stock_attention)
+        self.uncompile()
+
+    def uncompile(self) -> None:
+        while self.compiled:
+            self.compiled.pop()._compiled_call_impl = None
 
     def autocast(self) -> AbstractContextManager[Any]:
         return devices.autocast(self.device, self.dtype)
@@ -74,7 +80,12 @@ class Policy:
     def hidden(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
         """[T, H], what the head reads. Call it under `autocast`."""
         output = self.model.base_model(
-            input_ids=ids[None], position_ids=positions[None], use_cache=False, layout=layout
+            input_ids=ids[None],
+            position_ids=positions[None],
+            # Without one, transformers waits for the device, to see whether this is a pack.
+            attention_mask=torch.ones_like(ids[None], dtype=torch.bool),
+            use_cache=False,
+            layout=layout,
         )
         return output.last_hidden_state[0]
 
@@ -86,10 +97,11 @@ class Policy:
             layer.forward = partial(recomputed, layer.forward)
 
     def _packed_states(self, pack: Pack) -> Tensor:
+        layout = layout_of(pack, self.dtype)
         if self.team.size == 1:
-            return self.hidden(pack.ids, pack.positions, SegmentLayout(pack))[pack.read]
+            return self.hidden(pack.ids, pack.positions, layout)[pack.read]
         ids, positions = map(self.team.own_tokens, (pack.ids, pack.positions))
-        layout = SplitLayout(SegmentLayout(pack), self.team, len(pack.ids))
+        layout = SplitLayout(layout, self.team, len(pack.ids))
         return self.hidden(ids, positions, layout)[self.team.own_reads(pack.read, len(pack.ids))[1]]
 
     def _own_targets(self, pack: Pack) -> Tensor:

@@ -14,7 +14,7 @@ from trueup.model.head import Shaping
 from trueup.model.long_rope import switching_length
 from trueup.model.policy import Policy
 from trueup.model.targets import under_token_rows
-from trueup.packing import lay_out
+from trueup.packing import Pack, lay_out
 from trueup.records import Completion, Group
 
 # The mean gap in log-prob that rounding alone may cause.
@@ -51,6 +51,15 @@ def trial_ids(policy: Policy) -> list[int]:
     return torch.randint(rows, (count,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
+def trial_outputs(policy: Policy) -> tuple[Tensor, Tensor]:
+    """On a small pack; and the gradient of its second group's outputs by the embedded tokens."""
+    pack = _trial_pack(policy)
+    with _tracked_embedding(policy) as embedded:
+        outputs = _outputs(policy, pack)
+        (influence,) = torch.autograd.grad(outputs[pack.owner > 0].sin().mean(), embedded[0])
+    return outputs.detach(), influence.float()
+
+
 @contextmanager
 def _tracked_embedding(policy: Policy) -> Iterator[list[Tensor]]:
     """Gradients by the embedded tokens show which tokens an output depends on."""
@@ -80,33 +89,18 @@ def _ruled_out_by_config(model: Any) -> str | None:
 
 
 def _ruled_out_by_trial(policy: Policy) -> str | None:
-    model = policy.model
-    ids = trial_ids(policy)
-    first = Group(ids[:3], [Completion(ids[3:8])])
-    second = Group(ids[4:-8], [Completion(ids[-8:-4]), Completion(ids[-4:])])
-    pack = lay_out([first, second], policy.device)
-
-    is_language_model = model.get_output_embeddings() is not None
-    if is_language_model:
+    if policy.model.get_output_embeddings() is not None:
         if (shaping := _measure_shaping(policy)) is None:
             return "the model does more to its logits than scale and cap them"
         policy.shaping = shaping
-
-    def run() -> Tensor:
-        if is_language_model:
-            return policy.logprobs(pack)
-        states = policy.states(pack).float()
-        return states / states.detach().abs().mean()
-
+    pack = _trial_pack(policy)
     with torch.no_grad():
-        stock = run()
+        stock = _outputs(policy, pack)
 
-    model.set_attn_implementation(attention.NAME)
+    policy.model.set_attn_implementation(attention.NAME)
     policy.packed = True
     try:
-        with _tracked_embedding(policy) as embedded:
-            packed = run()
-            (influence,) = torch.autograd.grad(packed[pack.owner > 0].sin().mean(), embedded[0])
+        packed, influence = trial_outputs(policy)
     except attention.UnsupportedAttention as error:
         return str(error)
     except MODEL_FAULTS as error:
@@ -114,10 +108,24 @@ def _ruled_out_by_trial(policy: Policy) -> str | None:
     # Exactly 0 in any precision, unless a recurrence or convolution crosses the boundary.
     if influence[0, : pack.segments[0].size].abs().sum() > 0:
         return "the model mixes tokens outside attention"
-    gap = (packed.detach() - stock).abs().mean().item()
+    gap = (packed - stock).abs().mean().item()
     if gap > TOLERANCE[policy.dtype]:
         return f"packed outputs differ from the stock model's by {gap:.2g}"
     return None
+
+
+def _trial_pack(policy: Policy) -> Pack:
+    ids = trial_ids(policy)
+    first = Group(ids[:3], [Completion(ids[3:8])])
+    second = Group(ids[4:-8], [Completion(ids[-8:-4]), Completion(ids[-4:])])
+    return lay_out([first, second], policy.device)
+
+
+def _outputs(policy: Policy, pack: Pack) -> Tensor:
+    if policy.model.get_output_embeddings() is not None:
+        return policy.logprobs(pack)
+    states = policy.states(pack).float()
+    return states / states.detach().abs().mean()
 
 
 @torch.no_grad()

@@ -34,6 +34,7 @@ FREE_TO_CHANGE = (
     "checkpoint.",
     "parallel.",
     "check.",
+    "train.compile",
     *MEMORY_SETTINGS,
 )
 

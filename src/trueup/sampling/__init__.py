@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from trueup.config import Config
+from trueup.device import can_record
 from trueup.errors import UserError, first_line, note
 from trueup.model.policy import Policy
 from trueup.model.probe import MODEL_FAULTS, TOLERANCE, trial_ids
@@ -21,18 +22,24 @@ __all__ = ["Request", "Sampler", "Stop", "make_sampler"]
 TRIAL_TOKENS = 4
 
 
-def make_sampler(policy: Policy, stop: Stop, config: Config) -> Sampler:
-    sampler = _fastest(policy, stop, config)
+def make_sampler(policy: Policy, stop: Stop, config: Config, gathers: bool = False) -> Sampler:
+    """If the policy `gathers` its weights as it runs, its kernels cannot be recorded."""
+    sampler = _fastest(policy, stop, config, can_record(policy.device) and not gathers)
     return ByRegime(sampler, policy.rope_switch) if policy.rope_switch else sampler
 
 
-def _fastest(policy: Policy, stop: Stop, config: Config) -> Sampler:
+def _fastest(policy: Policy, stop: Stop, config: Config, replays: bool) -> Sampler:
     never = Stop(set(), [], None)
     if policy.packed:
         trial = partial(BatchedSampler, policy, never, kv_bytes=2**30, prefill_tokens=1)
         if not (fault := _fault_of(trial, policy)):
+            if replays and (fault := _fault_of(partial(trial, replays=True), policy)):
+                note(
+                    f"Sampling uses no CUDA graphs, which is slower, because with them it {fault}."
+                )
             kv_bytes = int(float(config.rollout.kv_memory_gb) * 2**30)
-            return BatchedSampler(policy, stop, kv_bytes, int(config.train.tokens_per_pack))
+            prefill_tokens = int(config.train.tokens_per_pack)
+            return BatchedSampler(policy, stop, kv_bytes, prefill_tokens, replays and not fault)
         reason = f"the batched sampler {fault}"
         if config.parallel.sequence > 1:
             raise UserError(f"parallel.sequence cannot split {config.model}, because {reason}.")

@@ -1,23 +1,29 @@
 """The built-in sampler: one prefill a prompt, and a batch that sequences leave and join."""
 
 from collections import Counter, deque
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from trueup.errors import UserError
 from trueup.model.policy import Policy
+from trueup.model.varlen import layout_of
 from trueup.packing import lay_out
 from trueup.records import Completion, Group
-from trueup.sampling.kv_store import Decode, KVShapes, KVStore, Prefill
+from trueup.sampling.decoding import Decoder, ReplayingDecoder, Row
+from trueup.sampling.kv_store import KVShapes, KVStore, Prefill
 from trueup.sampling.request import Draft, Request, Stop, extend
 
 MAX_ROWS = 256  # bounds the logits of one step
 
 
 class BatchedSampler:
-    def __init__(self, policy: Policy, stop: Stop, kv_bytes: int, prefill_tokens: int) -> None:
-        self.policy, self.stop = policy, stop
+    def __init__(
+        self, policy: Policy, stop: Stop, kv_bytes: int, prefill_tokens: int, replays: bool = False
+    ) -> None:
+        self.policy, self.stop, self.replays = policy, stop, replays
         self.kv_bytes, self.prefill_tokens = kv_bytes, prefill_tokens
         self.shapes = KVShapes()
         zero = torch.zeros(1, dtype=torch.long, device=policy.device)
@@ -30,10 +36,17 @@ class BatchedSampler:
             [Draft(request, prompt, sample) for sample in range(request.samples)]
             for prompt in range(len(request.prompts))
         ]
-        batch = _Batch(self.policy, self.allocate(request), request, self.prefill_tokens)
+        store = self.allocate(request)
+        decoder = (
+            ReplayingDecoder(self.policy, store, request.samples)
+            if self.replays
+            else Decoder(self.policy, store)
+        )
+        batch = _Batch(decoder, request, self.prefill_tokens)
         waiting = deque(draft for samples in drafts for draft in samples)
         head = self.policy.model.get_output_embeddings().weight
-        with self.policy.autocast():  # one context, so that float32 masters are cast only once
+        # One context casts float32 masters once. Compiled code would cast them for every token.
+        with self.policy.autocast(), _uncompiled(head.dtype != self.policy.dtype):
             while waiting or batch.rows:
                 hidden = torch.cat(batch.decode() + batch.admit(waiting))
                 logits = (head @ hidden.T).T.contiguous()  # with few rows, the faster way round
@@ -56,11 +69,16 @@ class BatchedSampler:
         )
 
 
+def _uncompiled(is_wanted: bool) -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if is_wanted else nullcontext()
+
+
 class _Batch:
     """The running sequences. Row i of the store belongs to `rows[i]`."""
 
-    def __init__(self, policy: Policy, store: KVStore, request: Request, budget: int) -> None:
-        self.policy, self.store, self.request, self.budget = policy, store, request, budget
+    def __init__(self, decoder: Decoder, request: Request, budget: int) -> None:
+        self.decoder, self.policy, self.store = decoder, decoder.policy, decoder.store
+        self.request, self.budget = request, budget
         self.rows: list[Draft] = []
         self.slot_of: dict[int, int] = {}  # by prompt
         self.last_hidden: dict[int, Tensor] = {}  # by prompt: predicts each sample's first token
@@ -68,16 +86,7 @@ class _Batch:
 
     def decode(self) -> list[Tensor]:
         """Feeds each row its newest token."""
-        if not self.rows:
-            return []
-        layout = Decode(
-            self.store,
-            slots=[self.slot_of[row.prompt] for row in self.rows],
-            prompt_lengths=[len(self.request.prompts[row.prompt]) for row in self.rows],
-            own_lengths=[len(row.completion.ids) for row in self.rows],
-        )
-        ids = torch.tensor([row.completion.ids[-1] for row in self.rows], device=self.policy.device)
-        return [self.policy.hidden(ids, layout.positions, layout)]
+        return [self.decoder([self._newest(row) for row in self.rows])] if self.rows else []
 
     def admit(self, waiting: deque[Draft]) -> list[Tensor]:
         """Fills the free rows, prefilling the prompts that are new."""
@@ -119,8 +128,13 @@ class _Batch:
                 self.rows[hole] = self.rows[mover]
         del self.rows[len(alive) :]
 
+    def _newest(self, row: Draft) -> Row:
+        ids, prompt = row.completion.ids, self.request.prompts[row.prompt]
+        return Row(ids[-1], self.slot_of[row.prompt], len(prompt), len(ids))
+
     def _prefill(self, prompts: list[int]) -> None:
         pack = lay_out([Group(self.request.prompts[p], []) for p in prompts], self.policy.device)
-        layout = Prefill(self.store, pack, [self.slot_of[prompt] for prompt in prompts])
+        slots = [self.slot_of[prompt] for prompt in prompts]
+        layout = Prefill(self.store, pack, slots, layout_of(pack, self.policy.dtype))
         hidden = self.policy.hidden(pack.ids, pack.positions, layout)[layout.prompt_ends]
         self.last_hidden.update(zip(prompts, hidden.split(1), strict=True))

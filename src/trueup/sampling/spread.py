@@ -17,7 +17,7 @@ from trueup.records import Completion
 from trueup.sampling.request import Request, Sampler
 
 
-def spread_sampler(twin: Twin, make: Callable[[Policy], Sampler], copy_fits: bool) -> Sampler:
+def spread_sampler(twin: Twin, make: Callable[..., Sampler], copy_fits: bool) -> Sampler:
     backend = twin.backend
     if not backend.sharded:
         return _InShares(make(twin.live), backend.world, partial(folded, twin.live.model))
@@ -44,10 +44,10 @@ class _InShares:
 class _InLockstep:
     """Every layer is gathered for every token, so all processes sample the same whole batch."""
 
-    def __init__(self, policy: Policy, make: Callable[[Policy], Sampler], backend: Backend) -> None:
+    def __init__(self, policy: Policy, make: Callable[..., Sampler], backend: Backend) -> None:
         self.backend = backend
         with torch.no_grad():
-            self.sampler: Sampler = backend.run(lambda: make(policy))
+            self.sampler: Sampler = backend.run(lambda: make(policy, gathers=True))
 
     @torch.no_grad()
     def sample(self, request: Request) -> list[list[Completion]]:

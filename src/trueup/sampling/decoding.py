@@ -1,0 +1,131 @@
+"""One more token for every running sequence: as it comes, or by replaying recorded kernels."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trueup.device import recorded, upload
+from trueup.model.attention import Scoring
+from trueup.model.policy import Policy
+from trueup.model.segments import additive_mask
+from trueup.sampling.kv_store import KV, KVStore
+
+SPAN_STEP = 256  # a recording serves until the longest completion has grown by this much
+
+
+class Row(NamedTuple):
+    token: int
+    slot: int  # of its prompt
+    prompt_length: int
+    own_length: int  # with that token
+
+
+class Spans(NamedTuple):
+    """How much of the store a step reads."""
+
+    rows: int
+    slots: int
+    seats: int  # the most rows that one prompt has
+    prompt: int
+    own: int
+
+
+class Decoder:
+    def __init__(self, policy: Policy, store: KVStore) -> None:
+        self.policy, self.store = policy, store
+
+    def __call__(self, rows: list[Row]) -> Tensor:
+        """[rows, H]. Row i of the store belongs to `rows[i]`."""
+        table = _seated(rows)
+        _, slot, prompt, own, seat = map(max, zip(*table, strict=True))
+        spans = Spans(len(rows), slot + 1, seat + 1, prompt, own)
+        return self._hidden(upload(table, torch.long, self.store.device), spans)
+
+    def _hidden(self, table: Tensor, spans: Spans) -> Tensor:
+        layout = Decode(self.store, table, spans)
+        return self.policy.hidden(table[:, 0], layout.positions, layout)
+
+
+class ReplayingDecoder(Decoder):
+    """Rounds the step's shapes up, so that one CUDA graph serves many tokens with no Python.
+
+    It lasts for one rollout, as the store does, so no graph outlives the weights that it reads.
+    """
+
+    def __init__(self, policy: Policy, store: KVStore, samples: int) -> None:
+        super().__init__(policy, store)
+        self.samples = samples
+        self.table = torch.zeros(store.rows, len(Row._fields) + 1, dtype=torch.long)
+        self.table = self.table.to(store.device)
+        self.replays: dict[Spans, Callable[[], Tensor]] = {}
+
+    def __call__(self, rows: list[Row]) -> Tensor:
+        store, longest = self.store, max(row.own_length for row in rows)
+        count = min(store.rows, 1 << (len(rows) - 1).bit_length())
+        own = min(store.own_tokens, longest + -longest % SPAN_STEP)
+        spans = Spans(count, store.slots, self.samples + 1, store.prompt_tokens, own)
+        # Idle rows have a seat apart, and write only where a row that joins will write again.
+        idle = [(*Row(0, 0, 1, 1), self.samples)] * (count - len(rows))
+        table = self.table[:count].copy_(upload(_seated(rows) + idle, torch.long, store.device))
+        if spans not in self.replays:
+            self.replays.clear()  # each graph holds its own activations
+            self.replays[spans] = recorded(lambda: self._hidden(table, spans), store.device)
+        return self.replays[spans]()[: len(rows)]
+
+
+def _seated(rows: list[Row]) -> list[tuple[int, ...]]:
+    """Each row, and its place among the rows of its prompt."""
+    taken: Counter[int] = Counter()
+    table: list[tuple[int, ...]] = []
+    for row in rows:
+        table.append((*row, taken[row.slot]))
+        taken[row.slot] += 1
+    return table
+
+
+class Decode:
+    """The layout of a step. A prompt's keys and values are read once for all of its rows."""
+
+    def __init__(self, store: KVStore, table: Tensor, spans: Spans) -> None:
+        self.store, self.spans = store, spans
+        _, self.slots, self.prompt_lengths, own, self.seats = table.T
+        self.rows = torch.arange(spans.rows, device=store.device)
+        self.newest = own - 1
+        self.positions = self.prompt_lengths + self.newest
+        self.masks: dict[int | None, Tensor] = {}
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
+        spans, kv_heads = self.spans, key.shape[1]
+        self.store.own[layer].write(self.rows, self.newest, key, value)
+        own = KV(*(t[: spans.rows, :, : spans.own] for t in self.store.own[layer]))
+        prompt = KV(*(t[: spans.slots, :, : spans.prompt] for t in self.store.prompts[layer]))
+        with torch.autocast(query.device.type, enabled=False):
+            q = (query[0].float() * how.scale).transpose(0, 1).unflatten(1, (kv_heads, -1))
+            scores = torch.cat([self._by_prompt(q, prompt.keys.mT), q @ own.keys.mT], 3)
+            weights = how.capped(scores).add_(self._mask(how.window)).softmax(3)
+            weights = weights.to(own.values.dtype)
+            on_prompt, on_own = weights.split([spans.prompt, spans.own], 3)
+            output = self._by_prompt(on_prompt, prompt.values).add_(on_own @ own.values)
+        return output.flatten(1, 2)[None].to(value.dtype)
+
+    def _by_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
+        """Row i of x [rows, heads, group, a] times its slot's matrices [slots, heads, a, b]."""
+        seated = x.new_zeros(self.spans.slots, x.shape[1], self.spans.seats, *x.shape[2:])
+        seated[self.slots, :, self.seats] = x
+        product = (seated.flatten(2, 3) @ matrices).unflatten(2, (self.spans.seats, -1))
+        return product[self.slots, :, self.seats]
+
+    def _mask(self, window: int | None) -> Tensor:
+        if window not in self.masks:
+            in_prompt = torch.arange(self.spans.prompt, device=self.store.device)
+            in_own = torch.arange(self.spans.own, device=self.store.device)
+            distance = torch.cat(
+                [self.positions[:, None] - in_prompt, self.newest[:, None] - in_own], 1
+            )
+            visible = (distance >= 0) & (distance < (window or torch.inf))
+            visible[:, : self.spans.prompt] &= in_prompt < self.prompt_lengths[:, None]
+            self.masks[window] = additive_mask(visible, torch.float32)[:, None, None]
+        return self.masks[window]
