@@ -22,6 +22,15 @@ def logprobs(model, prompt, completion, temperature=1.0):
     return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]
 
 
+@torch.no_grad()
+def importance(old, sampler, line):
+    """Of each token of a rollout that the model `sampler` drew, if there is one."""
+    sequence = line["prompt_ids"], line["completion_ids"]
+    if sampler is None:
+        return torch.ones(len(line["completion_ids"]))
+    return (logprobs(old, *sequence) - logprobs(sampler, *sequence)).exp().clamp(max=2)
+
+
 def sft_loss(model, tokenizer_folder, rows, normalize="token"):
     """For ChatML, whose turns close with `<|im_end|>` and a newline that is not trained."""
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder)
@@ -69,7 +78,7 @@ def grpo_loss(model, rollouts, normalize="token", temperature=1.0, limit=None, *
         if reference:
             gap = logprobs(reference, *sequence).detach() - now
             term = term + options["kl"] * (gap.exp() - gap - 1)
-        samples.append(term)
+        samples.append(term * importance(old, options.get("sampler"), line))
     return average(samples, normalize, limit)
 
 
@@ -168,7 +177,7 @@ def kto_loss(model, reference, tokenizer, rows, beta, bad_weight):
     return torch.stack(terms).mean(), z
 
 
-def gpg_loss(model, rollouts):
+def gpg_loss(model, rollouts, sampler=None):
     groups = {}
     for line in rollouts:
         groups.setdefault(line["group"], []).append(line["reward"])
@@ -176,9 +185,8 @@ def gpg_loss(model, rollouts):
     samples = []
     for line in rollouts:
         advantage = line["reward"] - sum(groups[line["group"]]) / len(groups[line["group"]])
-        samples.append(
-            -alpha * advantage * logprobs(model, line["prompt_ids"], line["completion_ids"])
-        )
+        term = -alpha * advantage * logprobs(model, line["prompt_ids"], line["completion_ids"])
+        samples.append(term * importance(model, sampler, line))
     return average(samples, "token")
 
 
@@ -186,7 +194,9 @@ def values_by(body, head):
     return lambda ids: body(input_ids=ids, output_hidden_states=True).hidden_states[-1][0] @ head[0]
 
 
-def ppo_loss(now, old, reference, rollouts, kl, gamma=1.0, lam=0.95, clip=0.2, whiten=False):
+def ppo_loss(
+    now, old, reference, rollouts, kl, gamma=1.0, lam=0.95, clip=0.2, whiten=False, sampler=None
+):
     """`now` and `old` are each (policy, values), where `values(ids)` gives one a position."""
 
     def outputs(pair, line):
@@ -217,4 +227,5 @@ def ppo_loss(now, old, reference, rollouts, kl, gamma=1.0, lam=0.95, clip=0.2, w
     policy = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(1 - clip, 1 + clip))
     held = torch.clamp(values, old_values - 0.2, old_values + 0.2)
     value = 0.5 * torch.maximum((values - returns) ** 2, (held - returns) ** 2)
-    return (policy + 0.1 * value).mean()
+    correction = torch.cat([importance(old[0], sampler, line) for line in rollouts])
+    return (correction * (policy + 0.1 * value)).mean()

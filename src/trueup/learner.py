@@ -29,8 +29,9 @@ from trueup.parallel.choose import make_backend
 from trueup.parallel.passes import Passes
 from trueup.parallel.sequence import Team
 from trueup.parallel.shrinking import ShrinkingPasses
-from trueup.sampling import Stop, make_sampler
+from trueup.sampling import Sampler, Stop, make_sampler
 from trueup.sampling.spread import spread_sampler
+from trueup.sampling.vllm import Needs, VllmSampler, check_servers
 
 OFFLINE: dict[str, type[Method]] = {"sft": Sft, "dpo": Dpo, "kto": Kto}
 LIBRARIES = ("trueup", "torch", "transformers", "peft")
@@ -43,6 +44,10 @@ class Learner:
         self.job, world = job, job.world
         self.backend = make_backend(world, job.config, empty_model(job.source), job.training)
         self.config, team = self.backend.config, Team.of(world, job.config.parallel.sequence)
+        self.needs = None  # of vLLM servers
+        if self.config.rollout.engine == "vllm":
+            self.needs = Needs.of(job.source, self.config, job.longest_sequence, job.training)
+            check_servers(self.needs, self.config, world)
         policy, self.scalar = self._load(Loader(self.backend, team))
         self.twin = Twin(policy, self.backend)
         self.backend.start()
@@ -113,18 +118,23 @@ class Learner:
             if self.scalar:
                 return Reward(self.scalar, config, passes)
             return OFFLINE[config.method](policy, config, passes)
+        rollouts = Rollouts(self._sampler(), job.template, job.scorer, config)
+        if self.scalar:
+            return Ppo(policy, config, passes, rollouts, self.scalar)
+        return {"grpo": Grpo, "gpg": Gpg}[config.method](policy, config, passes, rollouts)
+
+    def _sampler(self) -> Sampler:
+        job, config = self.job, self.config
+        stop = Stop(job.template.stop_ids, config.rollout.stop, job.source.tokenizer)
+        if self.needs:
+            return VllmSampler(self.twin, self.needs, stop, config)
         if not self.copy_fits:
             warn(
                 "A whole copy of the model does not fit beside its shards, so sampling gathers "
                 "each layer for each token, which is very slow. parallel.offload makes room."
             )
-        stop = Stop(job.template.stop_ids, config.rollout.stop, job.source.tokenizer)
         make = partial(make_sampler, stop=stop, config=config)
-        sampler = spread_sampler(self.twin, make, self.copy_fits)
-        rollouts = Rollouts(sampler, job.template, job.scorer, config)
-        if self.scalar:
-            return Ppo(policy, config, passes, rollouts, self.scalar)
-        return {"grpo": Grpo, "gpg": Gpg}[config.method](policy, config, passes, rollouts)
+        return spread_sampler(self.twin, make, self.copy_fits)
 
 
 def _kernel(policy: Policy) -> str:

@@ -1,7 +1,9 @@
 """The sections of the settings. docs/settings.md is generated from their docstrings."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import (
     Field,
@@ -94,6 +96,43 @@ class Rollout(Section):
     """Texts that end a completion and stay in it. The model's stop tokens always do."""
     kv_memory_gb: Auto | PositiveFloat = "auto"
     """For the sampler's keys and values. `auto`: half the spare memory; on a CPU at most 2."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    """What samples: the trainer's own devices, or [vLLM servers](vllm.md)."""
+    servers: Annotated[list[Text], OneOrMany] = []
+    """`vllm`: each server's address, such as `http://127.0.0.1:8000`. There is no default."""
+    ahead: bool = False
+    """`vllm`: samples the next step's batch while this one trains, with weights one step old."""
+    timeout: PositiveFloat = 1800.0
+    """`vllm`: seconds to wait for a prompt's samples, or for new weights to load."""
+    retries: NonNegativeInt = 8
+    """`vllm`: further tries of a request that fails. The pauses double, up to a minute."""
+    sync_folder: Text | None = None
+    """`vllm`: where the servers read new weights. By default the system's temporary folder."""
+
+    @field_validator("servers")
+    @classmethod
+    def _addresses(cls, servers: list[str]) -> list[str]:
+        urls = [_address(part) for given in servers for part in given.split(",")]
+        if twice := [url for url in urls if urls.count(url) > 1]:
+            raise ValueError(f"{twice[0]} is named twice")
+        return urls
+
+    def idle_settings(self) -> dict[str, str]:
+        served = ("servers", "ahead", "timeout", "retries", "sync_folder")
+        idle = ("kv_memory_gb",) if self.engine == "vllm" else served
+        return dict.fromkeys(idle, f"with rollout.engine {self.engine}")
+
+
+def _address(given: str) -> str:
+    """Also from `host:port`, and from the `/v1` form that OpenAI's clients take."""
+    text = given.strip().rstrip("/").removesuffix("/v1")
+    with suppress(ValueError):
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_whole = parts.hostname and (parts.port or "://" in text)
+        has_more = parts.username or parts.query or parts.fragment or " " in text
+        if parts.scheme in ("http", "https") and is_whole and not has_more:
+            return parts.geturl()
+    raise ValueError(f"{given!r} is not an address such as http://127.0.0.1:8000")
 
 
 class Reward(Section):

@@ -98,6 +98,11 @@ class Config(Section):
         ]
         if self.is_rl and not self.rewards:
             problems.append(f"method {self.method} needs rewards, such as rewards=[math].")
+        if self.is_rl and self.rollout.engine == "vllm" and not self.rollout.servers:
+            problems.append(
+                "rollout.engine vllm needs rollout.servers, the address of each server that you "
+                "have started. docs/vllm.md has the command."
+            )
         if self.method in ("grpo", "gpg") and self.samples == 1:
             problems.append(f"rollout.samples is 1, but {self.method} compares a prompt's samples.")
         if self.method == "sft" and self.train.normalize == "constant":
@@ -162,6 +167,8 @@ class Config(Section):
         if self.method in METHOD_SECTIONS:
             own = getattr(self.with_preset(), self.method).idle_settings()
             idle |= {f"{self.method}.{name}": reason for name, reason in own.items()}
+        if self.is_rl:
+            idle |= {f"rollout.{name}": why for name, why in self.rollout.idle_settings().items()}
         if self.train.optimizer == "sgd":
             idle["train.betas"] = "with train.optimizer sgd"
         if self.schedule == "constant":

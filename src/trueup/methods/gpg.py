@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from trueup.config.methods import Updates
-from trueup.methods.online import Online, policy_loss, rewarded
+from trueup.methods.online import Online, rewarded
 from trueup.methods.relative import collect_groups, with_signal
 from trueup.methods.rollouts import rewards_differ
 from trueup.packing import Pack
@@ -30,4 +30,4 @@ class Gpg(Online):
     def loss(self, pack: Pack) -> Loss:
         logprobs = self.policy.logprobs(pack, self.temperature)
         terms = -self.alpha * pack.per_completion(lambda c: c.advantage) * logprobs
-        return policy_loss(pack, terms, torch.zeros_like(terms), logprobs, logprobs.detach())
+        return self.policy_loss(pack, terms, torch.zeros_like(terms), logprobs, logprobs.detach())

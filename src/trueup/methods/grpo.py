@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trueup.config import Config
 from trueup.methods.base import timed
-from trueup.methods.online import Online, only, policy_loss, rewarded
+from trueup.methods.online import Online, only, rewarded
 from trueup.methods.relative import collect_groups, with_signal
 from trueup.methods.rollouts import Rollouts
 from trueup.model.policy import Policy
@@ -54,10 +54,10 @@ class Grpo(Online):
         else:
             above = settings.clip_high or settings.clip
             terms, clipped = clipped_surrogate(log_ratio, advantage, settings.clip, above)
-        loss = policy_loss(pack, terms, clipped, logprobs, old)
+        loss = self.policy_loss(pack, terms, clipped, logprobs, old)
         if settings.kl:
             kl = kl_estimate(logprobs, pack.per_target(lambda c: c.ref_logprobs))
-            loss.value = loss.value + settings.kl * (pack.weight * kl).sum()
+            loss.value = loss.value + settings.kl * (self.weights(pack, old) * kl).sum()
             loss.means["policy/ref_kl"] = kl
         return loss
 

@@ -11,6 +11,7 @@ from trueup.config.methods import Updates
 from trueup.methods.base import Method
 from trueup.methods.rollouts import Rollouts
 from trueup.model.policy import Policy
+from trueup.objectives.policy import importance
 from trueup.objectives.weights import weigh
 from trueup.packing import Pack
 from trueup.parallel.passes import Loss, Passes
@@ -21,6 +22,10 @@ class Online(Method):
     def __init__(self, policy: Policy, config: Config, passes: Passes, rollouts: Rollouts) -> None:
         super().__init__(policy, config, passes)
         self.rollouts, self.temperature = rollouts, config.rollout.temperature
+        self.state = rollouts.state
+
+    def finish_step(self, metrics: Metrics) -> None:
+        self.rollouts.wait_for_next(metrics)
 
     def evaluate(self, groups: list[Group]) -> Metrics:
         return self.rollouts.evaluate(groups)
@@ -35,15 +40,22 @@ class Online(Method):
                 weigh([[c] for c in completions_of(chosen)], self.config.train.normalize, limit)
                 yield chosen
 
+    def weights(self, pack: Pack, old: Tensor) -> Tensor:
+        """Of each target's terms."""
+        if not self.rollouts.served:
+            return pack.weight
+        return pack.weight * importance(old, pack.per_target(lambda c: c.sampler_logprobs))
 
-def policy_loss(pack: Pack, terms: Tensor, clipped: Tensor, logprobs: Tensor, old: Tensor) -> Loss:
-    value = (pack.weight * terms).sum()
-    means = {
-        "policy/clip_fraction": clipped,
-        "policy/ppo_kl": old - logprobs,
-        "sampler/logprob_gap": (old - pack.per_target(lambda c: c.sampler_logprobs)).abs(),
-    }
-    return Loss(value, {"policy/loss": value}, means)
+    def policy_loss(
+        self, pack: Pack, terms: Tensor, clipped: Tensor, logprobs: Tensor, old: Tensor
+    ) -> Loss:
+        value = (self.weights(pack, old) * terms).sum()
+        means = {
+            "policy/clip_fraction": clipped,
+            "policy/ppo_kl": old - logprobs,
+            "sampler/logprob_gap": (old - pack.per_target(lambda c: c.sampler_logprobs)).abs(),
+        }
+        return Loss(value, {"policy/loss": value}, means)
 
 
 def only(groups: list[Group], keep: Callable[[Completion], bool]) -> list[Group]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from trueup.config import Config
 from trueup.methods.base import timed
-from trueup.methods.online import Online, policy_loss, rewarded
+from trueup.methods.online import Online, rewarded
 from trueup.methods.rollouts import Rollouts, spread
 from trueup.model.policy import Policy, ScalarModel
 from trueup.objectives.advantages import gae, whiten
@@ -41,6 +41,7 @@ class Ppo(Online):
     def prepare(self, batches: Iterator[list[Group]], step: int) -> tuple[list[Group], Metrics]:
         metrics: Metrics = {}
         groups = self.rollouts.collect(next(batches), (step, 0), metrics)
+        self.rollouts.start_next(batches, step)
         metrics |= self.rollouts.summarise_step(groups)
         if trained := rewarded(groups):
             with timed(metrics, "ref"):
@@ -60,14 +61,14 @@ class Ppo(Online):
         old = pack.per_target(lambda c: c.old_logprobs)
         advantage = pack.per_target(lambda c: c.token_advantages)
         terms, clipped = clipped_surrogate(logprobs - old, advantage, settings.clip, settings.clip)
-        loss = policy_loss(pack, terms, clipped, logprobs, old)
+        loss = self.policy_loss(pack, terms, clipped, logprobs, old)
 
         old_values, returns = (
             pack.per_target(lambda c: c.values),
             pack.per_target(lambda c: c.returns),
         )
         errors = clipped_value_error(values, old_values, returns, settings.value_clip)
-        loss.sums["value/loss"] = (pack.weight * errors).sum()
+        loss.sums["value/loss"] = (self.weights(pack, old) * errors).sum()
         loss.value = loss.value + settings.value_weight * loss.sums["value/loss"]
         return loss
 

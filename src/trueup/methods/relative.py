@@ -27,6 +27,7 @@ def collect_groups(
         sampled = sampled + rollouts.collect(next(batches), (step, rounds), metrics)
         groups = sorted(sampled, key=rewards_differ, reverse=True)[:size]
         rounds += 1
+    rollouts.start_next(batches, step)
 
     for group in rewarded(groups):
         advantages = group_advantages([c.reward or 0.0 for c in group.completions], advantage)

@@ -1,7 +1,10 @@
 """What every RL method does with prompts: sample, decode, score, and summarise."""
 
+import copy
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from trueup.config import Config
 from trueup.data.template import Template
@@ -10,6 +13,7 @@ from trueup.methods.base import timed
 from trueup.records import Completion, Group, Metrics, completions_of
 from trueup.rewards import Scorer
 from trueup.sampling import Request, Sampler
+from trueup.sampling.vllm import Ahead, VllmSampler
 
 EVAL_CHUNK = 2048  # completions held at once by the sampler and the rewards
 MAX_STEPS_UNREWARDED = 3
@@ -21,19 +25,39 @@ class Rollouts:
     ) -> None:
         self.sampler, self.template, self.scorer, self.config = sampler, template, scorer, config
         self.steps_unrewarded = 0
+        self.state: dict[str, Any] = {}  # kept in checkpoints
+        self.served = sampler if isinstance(sampler, VllmSampler) else None
+        self.ahead = (
+            Ahead(self.served, self.state) if self.served and config.rollout.ahead else None
+        )
 
     def collect(self, prompts: list[Group], draw: tuple[int, int], timings: Metrics) -> list[Group]:
         """`draw` is the step, and the round within it."""
+        timings.setdefault("timing/sync", 0.0)  # the built-in sampler reads the trainer's weights
+        if self.served:
+            with timed(timings, "sync"):
+                self.served.sync()
         with timed(timings, "gen"):
-            groups = self._sample(
-                prompts, self.config.samples, self.config.rollout.temperature, draw
-            )
+            request = self._request(prompts, draw)
+            ready = self.ahead.take(request) if self.ahead else None
+            groups = self._decoded(prompts, ready or self.sampler.sample(request))
         with timed(timings, "adv"):
             self.scorer.score(groups)
         for completion in completions_of(groups):
             if completion.reward is not None:
                 completion.reward -= self._length_penalty(completion)
         return groups
+
+    def start_next(self, batches: Iterator[list[Group]], step: int) -> None:
+        """Once a step has drawn all its prompts. A copy looks ahead, so no batch is used up."""
+        goes_on = step != self.config.train.steps
+        if self.ahead and goes_on and (prompts := next(copy.copy(batches), None)):
+            self.ahead.start(self._request(prompts, (step + 1, 0)))
+
+    def wait_for_next(self, timings: Metrics) -> None:
+        if self.ahead:
+            with timed(timings, "gen"):
+                self.ahead.finish()
 
     def summarise_step(self, groups: list[Group]) -> Metrics:
         completions, metrics = completions_of(groups), self._summarise(groups)
@@ -44,7 +68,6 @@ class Rollouts:
         return metrics | {
             "policy/entropy": sum(completion.entropy for completion in completions) / tokens,
             "groups/valid_fraction": statistics.fmean(map(rewards_differ, groups)),
-            "timing/sync": 0.0,  # the built-in sampler reads the trainer's own weights
         }
 
     def evaluate(self, prompts: list[Group]) -> Metrics:
@@ -54,7 +77,9 @@ class Rollouts:
         groups = []
         for start in range(0, len(prompts), size):
             chunk = prompts[start : start + size]
-            sampled = self._sample(chunk, settings.samples, settings.temperature, (0, start))
+            request = self._request(chunk, (0, start))
+            request = replace(request, samples=settings.samples, temperature=settings.temperature)
+            sampled = self._decoded(chunk, self.sampler.sample(request))
             self.scorer.score(sampled)
             groups += sampled
         return self._summarise(groups) | self._pass_rates(groups)
@@ -80,14 +105,16 @@ class Rollouts:
         soft = max(0.0, 1 - (limit - len(completion.ids)) / span) if span else 0.0
         return soft + (0.0 if completion.finished else self.config.ppo.unfinished_penalty)
 
-    def _sample(
-        self, prompts: list[Group], samples: int, temperature: float, draw: tuple[int, int]
-    ) -> list[Group]:
+    def _request(self, prompts: list[Group], draw: tuple[int, int]) -> Request:
         rollout, ids = self.config.rollout, [group.prompt for group in prompts]
-        key = (self.config.seed, *draw)
-        request = Request(ids, samples, rollout.max_new_tokens, temperature, rollout.top_p, key)
-        sampled = zip(prompts, self.sampler.sample(request), strict=True)
-        groups = [Group(group.prompt, completions, group.row) for group, completions in sampled]
+        samples, key = self.config.samples, (self.config.seed, *draw)
+        return Request(
+            ids, samples, rollout.max_new_tokens, rollout.temperature, rollout.top_p, key
+        )
+
+    def _decoded(self, prompts: list[Group], sampled: list[list[Completion]]) -> list[Group]:
+        pairs = zip(prompts, sampled, strict=True)
+        groups = [Group(group.prompt, completions, group.row) for group, completions in pairs]
         for completion in completions_of(groups):
             closed = completion.ids[-1] in self.template.stop_ids
             completion.text = self.template.tokenizer.decode(

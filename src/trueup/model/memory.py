@@ -107,6 +107,8 @@ class Footprint:
         """While sampling, when no activations are kept."""
         config, policy = self.config, self.trained[0]
         kv_gb, pack = float(config.rollout.kv_memory_gb), int(config.train.tokens_per_pack)
+        if not config.is_rl or config.rollout.engine == "vllm":
+            return 0.0
         prompts = -(-config.train.batch_size // (config.parallel.processes or 1))
         rows, new = min(SAMPLER_ROWS, prompts * config.samples), config.rollout.max_new_tokens
         prompt = max(0, self.longest - new)
@@ -125,6 +127,7 @@ class Footprint:
         """Of a sharded policy, which is gathered for sampling if there is room."""
         whole = (self.trained[0].parameters + self.trained[0].adapter) * self._itemsize
         is_wanted = self._stage == 3 and self.config.is_rl
+        is_wanted &= self.config.rollout.engine == "builtin"
         return whole if is_wanted and whole <= spare * MOST_MEMORY_FOR_A_COPY else 0
 
     def settle(self, spare: float) -> dict[str, Any]:

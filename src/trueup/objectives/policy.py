@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+MOST_IMPORTANCE = 2.0
+
 
 def clipped_surrogate(
     log_ratio: Tensor, advantage: Tensor, below: float, above: float
@@ -19,6 +21,11 @@ def capped_surrogate(
     """CISPO's term, which caps the ratio but keeps every token's gradient; and where it caps."""
     ratio = (logprobs.detach() - old_logprobs).exp()
     return -ratio.clamp(max=cap) * advantage * logprobs, ratio > cap
+
+
+def importance(old_logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
+    """Makes up for tokens that another engine, or older weights, drew at other odds."""
+    return (old_logprobs - sampler_logprobs).detach().exp().clamp(max=MOST_IMPORTANCE)
 
 
 def clipped_value_error(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:

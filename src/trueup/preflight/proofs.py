@@ -68,7 +68,8 @@ def sampler_equals_trainer(learner: Learner, groups: list[Group], tokens: int) -
     method, rollout = learner.method, learner.config.rollout
     assert isinstance(method, Online)
     prompts, tokens = [group.prompt for group in groups], min(tokens, rollout.max_new_tokens)
-    request = Request(prompts, 2, tokens, rollout.temperature, rollout.top_p)
+    top_p = 1.0 if rollout.engine == "vllm" else rollout.top_p  # its log-probs are after the cut
+    request = Request(prompts, 2, tokens, rollout.temperature, top_p)
     sampled = list(map(Group, prompts, method.rollouts.sampler.sample(request)))
     pairs = [
         pair

@@ -1,5 +1,6 @@
 """Signs that an RL run is going wrong. Each is reported once, with its likely cause."""
 
+import math
 from collections import Counter
 
 import torch
@@ -58,7 +59,10 @@ class Alarms:
                 f"{self.most_entropy:.2g}), so the model no longer explores. Lower train.lr, or "
                 "raise rollout.temperature or the KL weight."
             )
-        if (gap := metrics.get("sampler/logprob_gap", 0)) > TOLERANCE[getattr(torch, config.dtype)]:
+        explained = TOLERANCE[getattr(torch, config.dtype)]
+        if config.rollout.engine == "vllm":  # its log-probs are those after top-p
+            explained += math.inf if config.rollout.ahead else -math.log(config.rollout.top_p)
+        if (gap := metrics.get("sampler/logprob_gap", 0)) > explained:
             signs["gap"] = (
                 f"the sampler and the trainer have drifted apart, by {gap:.2g} in log-prob, so the "
                 "gradient is biased. The usual cause is rounding in 16 bits, at a low "

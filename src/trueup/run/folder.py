@@ -35,6 +35,10 @@ FREE_TO_CHANGE = (
     "parallel.",
     "check.",
     "train.compile",
+    "rollout.servers",
+    "rollout.timeout",
+    "rollout.retries",
+    "rollout.sync_folder",
     *MEMORY_SETTINGS,
 )
 
