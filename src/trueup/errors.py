@@ -41,4 +41,6 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """And the next, if the first only announces it."""
+    first, *rest = [line.strip() for line in str(error).strip().splitlines()] or [""]
+    return " ".join([first, *rest[: first.endswith(":")]]) or type(error).__name__

@@ -119,6 +119,8 @@ def loading(name: str) -> Iterator[None]:
     except Exception as error:  # a damaged file can surface as any kind of error
         if "trust_remote_code" in str(error):
             raise UserError(f"model: {name} needs its own code, which trueup never runs.") from None
+        if "instantiate the backend tokenizer" in str(error):
+            raise UserError(f"model: {name} has no tokenizer files.") from None
         raise UserError(f"model: cannot load {name}. {first_line(error)}") from error
 
 
