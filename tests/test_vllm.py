@@ -80,7 +80,8 @@ def test_the_server_samples_from_the_newest_weights(train, serve, model, adapter
         found = [naive.logprobs(stock, x["prompt_ids"], x["completion_ids"]) for x in lines]
         return pytest.approx(-torch.cat(found).mean().item(), abs=1e-4)
 
-    assert result.metrics[1]["policy/entropy"] == entropy(result.output / "checkpoints/step-1")
+    first_step = result.output / "checkpoints/step-1/model"
+    assert result.metrics[1]["policy/entropy"] == entropy(first_step)
     assert result.metrics[1]["policy/entropy"] != entropy(settings.get("model", model))
 
 
@@ -207,7 +208,7 @@ def test_only_our_settings_shape_the_samples(train, serve, model, tmp_path, caps
         ("--enable-lora", "", "lacks --enable-lora"),
         ("processed_logprobs", "raw_logprobs", "ignore the temperature"),
         ("float32", "bfloat16", "computes in bfloat16, and the trainer in float32"),
-        ("{}", "{} --max-model-len 44", "takes 44 tokens, and this job needs 45"),
+        ("{}", "{} --max-model-len 43", "takes 43 tokens, and this job needs 44"),
         ("{}", "{} --max-lora-rank 8", "up to rank 8, and this job needs 16"),
         ("{}", "{} --quantization fp8", "is quantized, with fp8"),
         ("{}", "{} --lora-target-modules o_proj", "--lora-target-modules"),

@@ -176,9 +176,7 @@ def _optimizer(keys: Keys) -> dict[str, Any]:
     if keys.choice("optim", OPTIMIZERS) == "sgd":
         return settings | {"train.optimizer": "sgd"}
     if "8bit" in keys["optim"] or "paged" in keys["optim"]:
-        warn(
-            f"optim: {keys['optim']} becomes plain AdamW, which takes more memory."
-        )
+        warn(f"optim: {keys['optim']} becomes plain AdamW, which takes more memory.")
     return settings | {"train.betas": [keys["adam_beta1"], keys["adam_beta2"]]}
 
 

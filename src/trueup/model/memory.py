@@ -106,9 +106,9 @@ class Footprint:
     def rollout(self, spare: float) -> float:
         """While sampling, when no activations are kept."""
         config, policy = self.config, self.trained[0]
-        kv_gb, pack = float(config.rollout.kv_memory_gb), int(config.train.tokens_per_pack)
-        if not config.is_rl or config.rollout.engine == "vllm":
+        if config.rollout.engine == "vllm":
             return 0.0
+        kv_gb, pack = float(config.rollout.kv_memory_gb), int(config.train.tokens_per_pack)
         prompts = -(-config.train.batch_size // (config.parallel.processes or 1))
         rows, new = min(SAMPLER_ROWS, prompts * config.samples), config.rollout.max_new_tokens
         prompt = max(0, self.longest - new)

@@ -34,9 +34,7 @@ def _fastest(policy: Policy, stop: Stop, config: Config, replays: bool) -> Sampl
         trial = partial(BatchedSampler, policy, never, kv_bytes=2**30, prefill_tokens=1)
         if not (fault := _fault_of(trial, policy)):
             if replays and (fault := _fault_of(partial(trial, replays=True), policy)):
-                note(
-                    f"Sampling uses no CUDA graphs, which is slower, because with them it {fault}."
-                )
+                note(f"Sampling uses no CUDA graphs, which is slower, as with them it {fault}.")
             kv_bytes = int(float(config.rollout.kv_memory_gb) * 2**30)
             prefill_tokens = int(config.train.tokens_per_pack)
             return BatchedSampler(policy, stop, kv_bytes, prefill_tokens, replays and not fault)

@@ -7,6 +7,7 @@ from functools import partial
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TypeVar
+from uuid import uuid4
 
 import torch
 from safetensors import SafetensorError
@@ -91,7 +92,7 @@ class VllmSampler:
 
     def _send(self, server: Server) -> None:
         names = [card["id"] for card in server.models()]  # it waits for a server that restarts
-        folder = self.root / self.name
+        folder, server.loaded = self.root / self.name, uuid4().hex
         try:
             if not self.needs.rank:
                 return server.load_weights(self.name, folder)
@@ -126,7 +127,7 @@ class VllmSampler:
     def _sample_on(self, server: Server, request: Request, again: bool = True) -> Sampled:
         """A server that restarts comes back with its first weights, and would not say so."""
         model = self.name if self.needs.rank else None
-        complete = partial(server.complete, request, stop=self.stop, model=model, salt=self.name)
+        complete = partial(server.complete, request, stop=self.stop, model=model)
         try:
             sampled = _at_once(complete, list(range(len(request.prompts))), IN_FLIGHT)
             if self._holds_weights(server):

@@ -41,6 +41,7 @@ class ServerError(UserError):
 class Server:
     def __init__(self, url: str, settings: Rollout) -> None:
         self.url, self.timeout = url, settings.timeout
+        self.loaded = ""  # names each load of weights, also a second load of the same
         self.pool = urllib3.PoolManager(maxsize=IN_FLIGHT)
         self.retries = urllib3.Retry(
             settings.retries,
@@ -83,9 +84,8 @@ class Server:
         self._call("/v1/unload_lora_adapter", {"lora_name": name}, retry=False)
 
     def complete(
-        self, request: Request, prompt: int, stop: Stop, model: str | None, salt: str
+        self, request: Request, prompt: int, stop: Stop, model: str | None
     ) -> list[Completion]:
-        """`salt` keeps apart the prompts that were cached under other weights."""
         seed = np.random.default_rng([*request.key, request.number(prompt)]).integers(2**62)
         body = NEUTRAL | {
             "model": model,
@@ -102,7 +102,7 @@ class Server:
             "logprobs": 0,
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
-            "cache_salt": salt,
+            "cache_salt": self.loaded,  # or it would reuse prompts read with other weights
         }
         choices = json.loads(self._call("/v1/completions", body))["choices"]
         choices *= request.samples // len(choices)
