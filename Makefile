@@ -1,5 +1,6 @@
 # Each target makes the virtual environment that it needs, at the versions in constraints.txt.
 PYTHON ?= python3
+CONSTRAINTS = --constraint constraints.txt
 
 # A file's tests share their runs, so each file goes to one worker.
 PYTEST = OMP_NUM_THREADS=1 .venv/bin/pytest -q --numprocesses 2 --dist loadfile
@@ -19,14 +20,17 @@ test: .venv/ready
 test-slow: .venv/ready
 	$(PYTEST) -m slow
 
-bench: .venv/ready .venv-trl/ready
-	.venv/bin/python benchmarks/speed.py $(DATA) --trl-python .venv-trl/bin/python $(ARGS)
+bench: .venv/ready .venv-trl/ready .venv-llamafactory/ready
+	.venv/bin/python benchmarks/speed.py $(DATA) --trl .venv-trl/bin/python \
+		--llamafactory .venv-llamafactory/bin/python $(ARGS)
 
 .venv-demo/ready: PACKAGES = -e .
 .venv/ready: PACKAGES = -e '.[dev]'
 .venv-trl/ready: PACKAGES = trl==1.20.0 peft
+.venv-llamafactory/ready: PACKAGES = llamafactory==0.9.5 $(shell grep ^torch= constraints.txt)
+.venv-llamafactory/ready: CONSTRAINTS =  # it needs older libraries
 
 %/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet --constraint constraints.txt $(PACKAGES)
+	$*/bin/pip install --quiet $(CONSTRAINTS) $(PACKAGES)
 	touch $@

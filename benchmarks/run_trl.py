@@ -1,79 +1,46 @@
 """One workload in TRL. Runs in TRL's own environment."""
 
-import time
-from itertools import pairwise
-
-import torch
 import workloads as w
 from datasets import Dataset
+from peers import StepTimer, trainer_settings
 from peft import LoraConfig
-from transformers import TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
-
-
-class StepTimer(TrainerCallback):
-    def __init__(self):
-        self.seconds = []
-
-    def on_step_begin(self, *_, **__):
-        self.started = time.perf_counter()
-
-    def on_step_end(self, *_, **__):
-        if torch.accelerator.is_available():
-            torch.accelerator.synchronize()
-        self.seconds.append(time.perf_counter() - self.started)
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 
 def main(job):
-    timer = StepTimer()
+    timer, is_rl = StepTimer(), job.workload == "grpo"
+    lora = LoraConfig(r=w.LORA_RANK, lora_alpha=w.LORA_ALPHA, target_modules="all-linear")
     parts = {
-        "model": w.MODEL,
+        "model": job.model,
         "train_dataset": Dataset.from_list(job.rows()),
-        "peft_config": LoraConfig(
-            r=w.LORA_RANK, lora_alpha=w.LORA_ALPHA, target_modules="all-linear"
-        ),
+        "peft_config": lora if job.lora else None,
         "callbacks": [timer],
     }
-    settings = {
-        "output_dir": job.scratch,
-        "model_init_kwargs": {"dtype": job.dtype},
+    sequences = job.batch_size * (w.GRPO_SAMPLES if is_rl else 1)
+    settings = trainer_settings(job, sequences) | {
+        # As in trueup, the weights that train are float32: in 16 bits, small updates round away.
+        "model_init_kwargs": {"dtype": job.dtype if job.lora else "float32"},
         "bf16": job.dtype == "bfloat16",
-        "use_cpu": not torch.accelerator.is_available(),
         "gradient_checkpointing": False,
-        "per_device_train_batch_size": job.micro_batch,
-        "learning_rate": w.LR,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
     }
-    if job.workload == "sft":
-        args = SFTConfig(
-            max_steps=w.SFT_STEPS,
-            gradient_accumulation_steps=w.SFT_ROWS // job.micro_batch,
-            train_sampling_strategy="sequential",
-            **settings,
-        )
-        trainer = SFTTrainer(args=args, **parts)
-        trainer.train()
-        seen = [0] + [log["num_tokens"] for log in trainer.state.log_history if "loss" in log]
-        tokens = [after - before for before, after in pairwise(seen)]
-    else:
-        completions = w.GRPO_PROMPTS * w.GRPO_SAMPLES
-        args = GRPOConfig(
-            max_steps=w.GRPO_STEPS,
-            gradient_accumulation_steps=completions // job.micro_batch,
-            num_generations=w.GRPO_SAMPLES,
-            max_completion_length=w.GRPO_NEW_TOKENS,
-            temperature=1.0,
-            beta=0.0,
-            shuffle_dataset=False,
-            **settings,
-        )
-        trainer = GRPOTrainer(args=args, reward_funcs=w.ends_briefly, **parts)
-        trainer.train()
-        steps = [log for log in trainer.state.log_history if "loss" in log]
-        tokens = [log["completions/mean_length"] * completions for log in steps]
-    job.report(timer.seconds, tokens)
+    if not is_rl:
+        trainer, config = {"sft": (SFTTrainer, SFTConfig), "dpo": (DPOTrainer, DPOConfig)}[
+            job.workload
+        ]
+        trainer(args=config(train_sampling_strategy="sequential", **settings), **parts).train()
+        return job.report(timer.seconds)
+    args = GRPOConfig(
+        num_generations=w.GRPO_SAMPLES,
+        max_completion_length=w.GRPO_NEW_TOKENS,
+        temperature=1.0,
+        beta=0.0,
+        shuffle_dataset=False,
+        **settings,
+    )
+    trainer = GRPOTrainer(args=args, reward_funcs=w.ends_briefly, **parts)
+    trainer.train()
+    steps = [log for log in trainer.state.log_history if "loss" in log]
+    job.report(timer.seconds, [log["completions/mean_length"] * sequences for log in steps])
 
 
 if __name__ == "__main__":

@@ -1,33 +1,35 @@
-"""One workload in trueup, at its defaults."""
+"""One workload in trueup."""
 
 import workloads as w
 
 import trueup
 
 
-def main(job):
-    if job.workload == "sft":
-        settings = {"train": {"steps": w.SFT_STEPS, "batch_size": w.SFT_ROWS, "lr": w.LR}}
-    else:
-        settings = {
-            "train": {"steps": w.GRPO_STEPS, "batch_size": w.GRPO_PROMPTS, "lr": w.LR},
-            "rollout": {"samples": w.GRPO_SAMPLES, "max_new_tokens": w.GRPO_NEW_TOKENS},
-            "rewards": [w.ends_briefly],
-        }
-    config = trueup.Config(
+def configure(job):
+    settings = {}
+    if job.workload == "grpo":
+        rollout = {"samples": w.GRPO_SAMPLES, "max_new_tokens": w.GRPO_NEW_TOKENS}
+        settings = {"rollout": rollout, "rewards": [w.ends_briefly]}
+    train = {"steps": job.steps, "batch_size": job.batch_size, "lr": w.LR, "compile": job.compile}
+    return trueup.Config(
         method=job.workload,
-        model=w.MODEL,
+        model=job.model,
         output=f"{job.scratch}/run",
         dtype=job.dtype,
-        lora={"rank": w.LORA_RANK, "alpha": w.LORA_ALPHA},
+        lora=job.lora and {"rank": w.LORA_RANK, "alpha": w.LORA_ALPHA},
         data={"train": job.rows(), "shuffle": False},
+        train=train,
         **settings,
     )
-    steps = trueup.train(config).metrics
-    if job.workload == "sft":
-        tokens = [step["tokens"] for step in steps]
-    else:
-        tokens = [step["response_length/mean"] * w.GRPO_PROMPTS * w.GRPO_SAMPLES for step in steps]
+
+
+def generated(step, config):
+    return step.get("response_length/mean", 0) * config.train.batch_size * config.samples
+
+
+def main(job):
+    steps = trueup.train(config := configure(job)).metrics
+    tokens = [generated(step, config) for step in steps] if config.is_rl else None
     job.report([step["timing/all"] for step in steps], tokens)
 
 

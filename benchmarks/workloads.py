@@ -3,13 +3,16 @@
 import json
 import resource
 import sys
+import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA_RANK, LORA_ALPHA, LR = 16, 32, 1e-5
-SFT_STEPS, SFT_ROWS = 4, 16
-GRPO_STEPS, GRPO_PROMPTS, GRPO_SAMPLES, GRPO_NEW_TOKENS = 2, 4, 8, 256
+STEPS = {"sft": 4, "dpo": 4, "grpo": 2}
+ROWS = {"sft": 16, "dpo": 8, "grpo": 4}  # of a step
+GRPO_SAMPLES, GRPO_NEW_TOKENS = 8, 256
+STARTED = time.perf_counter()
 
 
 def ends_briefly(completions, **_):
@@ -23,7 +26,10 @@ class Job:
     data: str
     dtype: str
     scratch: str
-    micro_batch: int = 1
+    model: str = MODEL
+    lora: bool = True
+    micro_batch: int = 1  # the peers'
+    compile: bool = False  # trueup's
 
     @classmethod
     def from_arguments(cls):
@@ -32,15 +38,27 @@ class Job:
     def argument(self):
         return json.dumps(asdict(self))
 
+    @property
+    def steps(self):
+        return STEPS[self.workload]
+
+    @property
+    def batch_size(self):
+        return ROWS[self.workload]
+
     def rows(self):
         lines = Path(self.data, f"{self.workload}.jsonl").read_text(encoding="utf-8").splitlines()
         return [json.loads(line) for line in lines]
 
-    def report(self, seconds, tokens):
-        """One entry a step. Tokens are all those of the rows in SFT, the generated ones in GRPO."""
+    def report(self, seconds, generated=None):
+        """One entry a step. Only GRPO has tokens that differ from one trainer to the next."""
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        peak_gb = peak / (2**30 if sys.platform == "darwin" else 2**20)
-        result = {"seconds": seconds, "tokens": tokens, "peak_gb": peak_gb}
+        result = {
+            "seconds": seconds,
+            "generated": generated,
+            "other_seconds": time.perf_counter() - STARTED - sum(seconds[1:]),
+            "peak_gb": peak / (2**30 if sys.platform == "darwin" else 2**20),
+        }
         Path(self.scratch, "result.json").write_text(json.dumps(result))
 
     def result(self):

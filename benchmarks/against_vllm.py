@@ -1,0 +1,61 @@
+"""Through a running vLLM server: its speed beside the built-in sampler, and whether GRPO learns."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import workloads as w
+from learn_sums import REQUIRED_GAIN, SAMPLED, sums_task
+from run_trueup import configure, generated
+
+import trueup
+
+REQUIRED_RATIO = 1.5  # on a CPU
+
+
+def sampling_rate(data, engine):
+    """Generated tokens a second, in the second step of the speed workload."""
+    with tempfile.TemporaryDirectory() as scratch:
+        config = configure(w.Job("grpo", data, "bfloat16", scratch)).replace(engine)
+        step = trueup.train(config).metrics[1]
+    return generated(step, config) / step["timing/gen"]
+
+
+def speed(options, served):
+    runs = [[sampling_rate(options.data, e) for e in ({}, served)] for _ in range(options.runs)]
+    ours, theirs = map(median, zip(*runs, strict=True))
+    print(f"built in: {ours:.0f} tokens/s; vLLM: {theirs:.0f}; ratio {ours / theirs:.2f}")
+    return ours >= REQUIRED_RATIO * theirs
+
+
+def learning(options, served):
+    with tempfile.TemporaryDirectory() as output:
+        train = {"steps": 40, "batch_size": 4, "lr": 2e-4, "schedule": "linear"}
+        settings = {"output": output, "dtype": "bfloat16", "lora": not options.full}
+        train["lr"] /= 10 if options.full else 1
+        config = trueup.Config(**sums_task(options.data), **settings, eval=SAMPLED, train=train)
+        steps = trueup.train(config.replace(served)).metrics
+    before, after = (steps[i]["eval/reward/mean"] for i in (0, -1))
+    gaps = [step["sampler/logprob_gap"] for step in steps if "sampler/logprob_gap" in step]
+    print(f"held-out accuracy {before:.1%} -> {after:.1%}")
+    print(f"sampler/logprob_gap {gaps[0]:.3f} at first, {max(gaps):.3f} at most, {gaps[-1]:.3f}")
+    return after - before >= REQUIRED_GAIN
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["speed", "learning"])
+    parser.add_argument("data", type=Path, help="holds grpo.jsonl and the sums")
+    parser.add_argument("server", help="its address; if it does not suit, its command is printed")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--full", action="store_true", help="learn with no LoRA")
+    options = parser.parse_args()
+    served = {"rollout.engine": "vllm", "rollout.servers": [options.server]}
+    if not {"speed": speed, "learning": learning}[options.part](options, served):
+        sys.exit("That is short of the target.")
+
+
+if __name__ == "__main__":
+    main()

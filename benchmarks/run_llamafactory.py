@@ -1,0 +1,41 @@
+"""One workload in LLaMA-Factory. Runs in LLaMA-Factory's own environment."""
+
+import json
+from pathlib import Path
+
+import workloads as w
+from llamafactory.train.tuner import run_exp
+from peers import StepTimer, trainer_settings
+
+
+def write_dataset(job):
+    columns = {"sft": {"response": "completion"}, "dpo": {n: n for n in ("chosen", "rejected")}}
+    rows = [{name: chat[-1]["content"] for name, chat in row.items()} for row in job.rows()]
+    entry = {"file_name": "rows.json", "ranking": job.workload == "dpo"}
+    entry["columns"] = {"prompt": "prompt", "query": None} | columns[job.workload]
+    Path(job.scratch, "rows.json").write_text(json.dumps(rows))
+    Path(job.scratch, "dataset_info.json").write_text(json.dumps({"rows": entry}))
+
+
+def main(job):
+    write_dataset(job)
+    timer = StepTimer()
+    lora = {"lora_rank": w.LORA_RANK, "lora_alpha": w.LORA_ALPHA, "lora_target": "all"}
+    settings = trainer_settings(job, job.batch_size) | {
+        "model_name_or_path": job.model,
+        "stage": job.workload,
+        "do_train": True,
+        "finetuning_type": "lora" if job.lora else "full",
+        "dataset": "rows",
+        "dataset_dir": job.scratch,
+        "template": "smollm2",
+        "bf16": job.dtype == "bfloat16",
+        "disable_shuffling": True,
+        "disable_gradient_checkpointing": True,
+    }
+    run_exp(settings | (lora if job.lora else {}), callbacks=[timer])
+    job.report(timer.seconds)
+
+
+if __name__ == "__main__":
+    main(w.Job.from_arguments())
