@@ -50,7 +50,7 @@ BROKEN = {
     "lora.targets: the model has no layer …": "lora.targets=query_key_value",
     "quantize freezes the model's weights, so it needs lora": "quantize=nf4",
     "chat_template: … is neither a Jinja file nor a model": "chat_template=./chatml.jinja",
-    "memory: the job needs about … and does not fit": "model=huge",
+    "memory: the job needs about … and does not fit": "model=huge lora={rank:\t1}",
     # Rewards
     "rewards: … is not built in": f"{RL} rewards=maths",
     "rewards: … has no function …": f"{RL} rewards=mine.py:scor",

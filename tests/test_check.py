@@ -66,7 +66,7 @@ def test_a_good_job_passes_and_leaves_nothing(configure, method, tmp_path, capsy
 def test_the_rows_are_shown_and_counted(configure, capsys, monkeypatch):
     rows = [{"prompt": f"Say {n}.", "completion": f"[red]{n}\x1b[2J"} for n in (1, 2, 1, 1, 3)]
     rows += [{"prompt": "Hush.", "completion": " "}, {"prompt": "Go on.", "completion": "a" * 99}]
-    rows += [{"prompt": " ", "completion": "Yes?"}]
+    rows += [{"prompt": tiny.chat(" "), "completion": tiny.chat("", "Yes?")[1:]}]
     held_out = [{"prompt": f"Say {n}.", "completion": "No."} for n in (2, 4)]
     data = {"train": rows, "eval": held_out, "max_length": 64, "overlong": "drop"}
     config = configure(data=data | {"bad_rows": "skip"}, check={"weights": False, "rows": 1})

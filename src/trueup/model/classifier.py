@@ -13,8 +13,9 @@ from trueup.model.source import ModelSource
 
 
 class _Classifier(GenericForSequenceClassification):
-    def forward(self, input_ids: torch.Tensor) -> Any:
-        # The generic one expects outputs that recurrent models do not have.
+    def forward(self, input_ids: torch.Tensor, attention_mask: Any = None, **_: Any) -> Any:
+        """With no padding. The generic one expects outputs that recurrent models do not have."""
+        assert attention_mask is None or attention_mask.all()
         hidden = self.base_model(input_ids=input_ids, use_cache=False)[0]
         return SequenceClassifierOutput(logits=self.score(hidden[:, -1]))
 

@@ -15,6 +15,8 @@ from trueup.model.source import ModelSource
 from trueup.model.targets import peft_config, targets_of, under_token_rows
 
 START, NEW = "start", "new"  # the adapters of a stack
+# A head, which is read apart; and the second copy that peft saves of a resized embedding.
+SPARE_KEY = r"'[\w.]*(score|modules_to_save)\.weight'(, )?"
 
 
 def settle_lora(config: Config, source: ModelSource) -> Lora | None:
@@ -95,9 +97,7 @@ def _load_adapter(model: Any, source: ModelSource, name: str, config: Any) -> An
     options = {"is_trainable": True, "config": config, "revision": source.adapter_revision}
     with warnings.catch_warnings():
         warnings.filterwarnings("error", r".*(missing|unexpected) adapter keys")
-        warnings.filterwarnings(
-            "ignore", r"Found unexpected adapter keys: \[[\w.']*score\.weight'\]"
-        )
+        warnings.filterwarnings("ignore", rf"Found unexpected adapter keys: \[({SPARE_KEY})+\]")
         try:
             return PeftModel.from_pretrained(model, source.adapter, name, **options)
         except UserWarning as warning:

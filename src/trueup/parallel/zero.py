@@ -25,6 +25,8 @@ def make_zero(world: World, config: Config, hidden_size: int) -> Backend:
     zero.logger.setLevel(logging.ERROR)
     # DeepSpeed calls collectives by their older names, and torch says so at each call.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    # On a CPU it would first compile, for minutes, a kernel that only its inference uses.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     kind = Zero3 if zero_stage(config) == 3 else Zero
     settings = engine_settings(config, hidden_size, world.device.type)
     if config.dtype == "float16" and not deepspeed.get_accelerator().is_fp16_supported():
