@@ -60,6 +60,8 @@ def tokens(groups):
             "a.csv",
             ',prompt,completion\n0,Agent?,007\n1,"Say ""hi"", then; stop",NA\n2,Ça va?,"是\n1.50"',
         ),
+        ("a.csv", CSV + '\ufeff"prompt","completion"\n'),
+        ("a.jsonl", '{"prompt": null, "completion": ""}\n'.join(LINES)),
         ("a.csv", TSV),
         ("a.tsv", TSV),
         ("a.csv.gz", gzip.compress(CSV.encode())),
@@ -89,6 +91,22 @@ def test_a_context_that_the_model_would_not_see_is_reported(read, load, capsys):
     assert tokens(joined)[:1] == tokens(load([{"prompt": "Who?\nBob did.", "completion": "Bob"}]))
 
 
+@pytest.mark.parametrize(
+    ("method", "extra", "remark"),
+    [
+        ("sft", {"question": "Who?"}, "the column question is not shown"),
+        ("sft", {"images": ["a.png"]}, "the column images is left out"),
+        ("sft", {"label": False}, "the label is false"),
+        ("dpo", {"rejected": "b"}, "the chosen reply is also a rejected one"),
+    ],
+)
+def test_what_a_row_means_but_training_ignores_is_counted(load, capsys, method, extra, remark):
+    row = {"instruction": "Say a.", "output": "b", "chosen": "b", "rejected": "c"}
+    load([row | {"question": "a.", "images": [], "label": True}, row | extra], method)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert f"in 1 of 2 rows, {remark}" in warning
+
+
 def test_weights_and_labels_may_be_text(read, load):
     def turns(weight):
         first, reply, *rest = chat("a", "b", "c", "d")
@@ -104,7 +122,11 @@ def test_tables_of_every_make_give_the_clean_tokens(load, tmp_path):
     table.to_parquet(tmp_path / "a.parquet")
     datasets.DatasetDict(train=table, test=table.select([0])).save_to_disk(tmp_path / "saved")
     (arrow,) = tmp_path.glob("saved/train/*.arrow")
-    for source in ("a.parquet", "saved", "saved/train", arrow):
+    spaced = table.to_pandas().reindex([0, 9, 1, 2])  # with an empty row
+    spaced.to_parquet(tmp_path / "b.parquet", index=False)
+    table.to_pandas().to_feather(tmp_path / "b.arrow")
+    assert tokens(load(spaced)) == tokens(load(ROWS))
+    for source in ("a.parquet", "b.parquet", "b.arrow", "saved", "saved/train", arrow):
         assert tokens(load(tmp_path / source)) == tokens(load(ROWS))
     assert tokens(load(table.to_pandas())) == tokens(load(ROWS))
 
@@ -194,6 +216,13 @@ def test_a_bad_row_is_named_and_can_be_skipped(read, load, capsys, name, content
         ("a.txt", "Once".encode("utf-16-le"), r"it is not utf-8 text\. Set data\.encoding"),
         ("a.txt", "".join(LINES), r"it holds rows, not running text.* \.jsonl"),
         ("a.txt", TSV, r"it holds rows, not running text.* \.tsv"),
+        ("a.txt", json.dumps(ROWS, indent=2), r"it holds rows, not running text.* \.jsonl"),
+        ("a.txt", "question;answer\na;b", r"it holds rows, not running text.* \.csv"),
+        ("a.ods", b"PK\x03\x04\x14\0\0\0", "it is a spreadsheet or a zip archive"),
+        ("a.csv", gzip.compress(CSV.encode()), r"it is gzipped\. End its name with \.gz"),
+        ("a.json", json.dumps({"version": 1, "data": ROWS}), "a whole table"),
+        ("a.json", json.dumps({"prompt": {"0": "a"}, "completion": {"0": "b"}}), "a whole table"),
+        ("a.json", json.dumps({"prompt": ["a"], "completion": ["b"]}), "a whole table"),
         ("a.json", json.dumps(ROWS)[:-9], "line 1: not valid JSON"),
         ("a.jsonl.gz", gzip.compress("".join(LINES).encode())[:-9], "it cannot be read"),
         ("a.jsonl.gz", "".join(LINES), "it cannot be read: Not a gzipped file"),

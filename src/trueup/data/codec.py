@@ -12,7 +12,7 @@ from trueup.data.remarks import remarks_on
 from trueup.data.sources import Records
 from trueup.data.summary import Summary
 from trueup.data.template import Template
-from trueup.data.values import TOO_DEEP, BadFile, BadRow, check_size
+from trueup.data.values import TOO_DEEP, BadFile, BadRow, check_size, is_blank
 from trueup.records import Completion, Group, Row
 
 
@@ -72,6 +72,9 @@ class Codec:
         """Apart from the other records, since a bad one must leave nothing of itself."""
         check_size(record := self.records.record(ticket))
         own = Chunk()
+        if isinstance(record, dict) and record and all(map(is_blank, record.values())):
+            own.summary.records = -1  # a spreadsheet's empty row, which is no record
+            return own
         for index, row in enumerate(self._rows(origin, record)):
             if group := self._fitted(row, own.summary):
                 own.lines.append(_line(group, row, ticket, index))

@@ -89,6 +89,22 @@ def check_named_columns(settings: Data, columns: list[str], source: str) -> None
             warn(problem)
 
 
+def holds_a_table(record: Any) -> bool:
+    """As in {"data": [rows]}, or where a prompt's cell is the whole column."""
+    if not isinstance(record, dict):
+        return False
+    cells, names = fold_keys(record), {*NAMES["prompt"], *NAMES["messages"]}
+    for name, cell in cells.items():
+        if isinstance(cell, dict) and name in names and "0" in cell:  # pandas' default
+            return True
+        first = cell[0] if isinstance(cell, list) and cell else None
+        if isinstance(first, dict) and name not in names and fold_keys(first).keys() & names:
+            return True
+    is_columns = all(isinstance(cell, list) for cell in cells.values())
+    prompts = [cells[name] for name in NAMES["prompt"] if name in cells]
+    return is_columns and any(cell and isinstance(cell[0], str) for cell in prompts)
+
+
 def column_hint(record: dict[str, Any], ours: str) -> str:
     return (
         f"Its columns are: {', '.join(map(str, record)):.300}. "

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from trueup.config import Config
-from trueup.data.columns import our_columns
+from trueup.data.columns import holds_a_table, our_columns
 from trueup.data.formats.text import GOES_ON
 from trueup.data.messages import as_messages
 from trueup.data.preferences import read_preferences
@@ -18,6 +18,18 @@ OPENS_REASONING = "opens_reasoning"  # the one column that comes from the tokens
 
 
 def read_rows(origin: str, record: Any, config: Config, has_template: bool) -> list[Row]:
+    try:
+        return _read_rows(origin, record, config, has_template)
+    except BadRow:
+        if not holds_a_table(record):
+            raise
+    raise BadRow(
+        "it seems to hold a whole table, not one row. Save the rows as a list of objects, "
+        'or an object on each line; in pandas, with orient="records"'
+    )
+
+
+def _read_rows(origin: str, record: Any, config: Config, has_template: bool) -> list[Row]:
     ours = our_columns(record, config.data)
     if "input_ids" in ours and config.method == "sft":
         return [read_tokens(origin, record, ours, config.data)]

@@ -11,6 +11,8 @@ from trueup.data.token_rows import TokenRow
 from trueup.data.values import fold_keys
 from trueup.records import Message, Row
 
+MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+
 
 def remarks_on(row: Row, template: Template, config: Config) -> Iterator[str]:
     replies = [] if config.is_rl else [*_texts([row.reply, row.worse_replies])]
@@ -21,6 +23,15 @@ def remarks_on(row: Row, template: Template, config: Config) -> Iterator[str]:
         yield "a turn is empty"
     if config.method == "sft" and row.worse_replies:
         yield "the output is a ranked list, of which only the first is trained"
+    elif row.reply in row.worse_replies:
+        yield "the chosen reply is also a rejected one"
+    cells = fold_keys(row.columns)
+    labels = [str(cells.get(name)).strip().lower() for name in NAMES["label"]]
+    if config.method == "sft" and "false" in labels:
+        yield "the label is false, but sft trains every reply; kto reads labels"
+    for name in MEDIA:
+        if isinstance(cell := cells.get(name), str | list | dict) and cell:
+            yield f"the column {name} is left out, as only text is trained"
     for name in _unseen_inputs(row, config.data):
         yield (
             f"the column {name} is not shown to the model. Set data.columns.input={name} to put it "
@@ -37,7 +48,9 @@ def _unseen_inputs(row: Row, settings: Data) -> Iterator[str]:
     if "input" in settings.columns or not row.prompt:
         return
     cells, named = fold_keys(row.columns), {str(name).lower() for name in settings.columns.values()}
-    for name in NAMES["input"]:
+    # Of an instruction and a question, say, only the first is taken for the prompt.
+    is_chosen = settings.columns.keys() & {"prompt", "messages"} or settings.prompt_template
+    for name in NAMES["input"] + (() if is_chosen else NAMES["prompt"]):
         if name in named or not isinstance(cell := cells.get(name), str):
             continue
         if not any(cell.strip() in text for text in _texts([row.prompt, row.reply])):

@@ -23,6 +23,15 @@ BINARY_READERS = {".parquet": split_parquet, ".arrow": split_arrow}
 KINDS = (*TEXT_READERS, *BINARY_READERS)
 UNREAD_KINDS = (".zip", ".tar", ".tgz", ".zst", ".bz2", ".xz", ".xls", ".xlsx", ".pdf", ".docx")
 LFS_POINTER = b"version https://git-lfs"
+# By their first bytes. Read as text, these would be blamed on the encoding.
+NOT_TEXT = {
+    b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+    b"\x1f\x8b": "gzipped. End its name with .gz",
+    b"PAR1\x15": "Parquet. End its name with .parquet",
+    b"ARROW1\0": "Arrow. End its name with .arrow",
+    b"\x93NUMPY": "a NumPy array. Give LongWriter's whole folder to trueup compat",
+}
 
 
 def kind_of(path: Path) -> str:
@@ -41,6 +50,9 @@ def split_file(path: Path, encoding: str, reading: Reading) -> Tickets:
             if kind in BINARY_READERS:
                 yield from BINARY_READERS[kind](name, file)
                 return
+            for mark, what in NOT_TEXT.items():
+                if start.startswith(mark):
+                    raise OSError(f"it is {what}")
             if encoding == "utf-8-sig" and b"\0" in start[:8]:
                 raise UnicodeError  # UTF-16 without a BOM can pass for UTF-8
             with io.TextIOWrapper(file, encoding) as text:

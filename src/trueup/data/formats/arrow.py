@@ -22,9 +22,17 @@ def split_parquet(name: str, file: BinaryIO) -> Tickets:
 
 
 def split_arrow(name: str, file: BinaryIO) -> Tickets:
-    from pyarrow.ipc import open_stream
+    from pyarrow.ipc import open_file, open_stream
 
-    return _split(name, lambda: open_stream(file))
+    def batches() -> Any:
+        is_a_stream = file.read(6) != b"ARROW1"  # `datasets` writes streams, and pandas files
+        file.seek(0)
+        if is_a_stream:
+            return open_stream(file)
+        table = open_file(file)
+        return map(table.get_batch, range(table.num_record_batches))
+
+    return _split(name, batches)
 
 
 def _split(name: str, batches: Callable[[], Iterable[Any]]) -> Tickets:

@@ -20,7 +20,8 @@ MESSAGES = re.compile(rf"\s*\[\s*\{{.*?{ROLE}", re.S)
 
 def split_table(name: str, file: TextIO, reading: Reading) -> Tickets:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS + 1))
-    lines = enumerate(lines_of(file), 1)
+    # Some encodings leave a BOM in, as do joined files, and it would hide a header's first quote.
+    lines = enumerate((line.removeprefix("\ufeff") for line in lines_of(file)), 1)
     head = list(islice(dropwhile(lambda numbered: not numbered[1].strip(), lines), LINES_SEARCHED))
     if not head:
         return

@@ -15,8 +15,8 @@ SIZE_MARGIN = 0.98
 
 def split_text(name: str, file: TextIO, reading: Reading) -> Tickets:
     for index, (line, record) in enumerate(_records(file, reading)):
-        first_line = str(next(iter(record.values()))).lstrip().partition("\n")[0]
-        if not index and (kind := _other_kind(first_line, reading)):
+        start = str(next(iter(record.values()))).lstrip()
+        if not index and (kind := _other_kind(start, reading)):
             yield name, BadFile(f"it holds rows, not running text. End its name with {kind}")
             return
         yield f"{name}, line {line}", json.dumps(record, ensure_ascii=False)
@@ -65,10 +65,12 @@ def _last_break(text: str, size: int) -> int:
     return size
 
 
-def _other_kind(first_line: str, reading: Reading) -> str | None:
-    if re.match(r'(\[\s*)?\{\s*"[^"]+"\s*:', first_line):
+def _other_kind(start: str, reading: Reading) -> str | None:
+    """In RL, `start` is one line, so an indented file shows only its bracket."""
+    if start in ("[", "{") or re.match(r'(\[\s*)?\{\s*"[^"]+"\s*:', start):
         return ".jsonl"
-    for mark, kind in {"\t": ".tsv", ",": ".csv"}.items():
+    first_line = start.partition("\n")[0]
+    for mark, kind in {"\t": ".tsv", ",": ".csv", ";": ".csv"}.items():
         names = {cell.strip('" ').lower() for cell in first_line.split(mark)}
         if len(names & reading.column_names) > 1:
             return kind
