@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -97,6 +98,18 @@ def test_the_command_line_wins_over_the_file_and_ours_over_theirs(shown):
     assert (job.dtype, job.train.steps, job.checkpoint.every) == ("float32", 5, None)
 
 
+def test_values_are_read_as_people_write_them(shown):
+    job = {"model_name_or_path": "org/model", "dataset": "A", "output_dir": "out"}
+    Path("job.json").write_text(json.dumps(job, indent="\t"))
+    assert shown("job.json --lora_target q_proj, v_proj").lora.targets == ["q_proj", "v_proj"]
+    Path("job.yaml").write_text("model_name_or_path: m\noutput_dir: 2025-13-01\ndataset: A")
+    assert shown("job.yaml").output == "2025-13-01"
+    assert shown(f"grpo.py {RL}").data.max_length == 768
+    assert shown(f"grpo.py {RL} --max_prompt_length None").data.max_length is None
+    shown(f"{SFT} --checkpoint_dir absent")
+    assert "checkpoint_dir: absent holds no adapter" in shown.notes
+
+
 @pytest.mark.parametrize("kind", ["linear", "cosine", "constant", "cosine_with_min_lr"])
 def test_the_schedule_is_the_trainers_after_the_warmup(shown, kind):
     options = {"min_lr_rate": 0.1} if "min" in kind else {}
@@ -166,6 +179,9 @@ def test_preference_losses_get_their_own_settings(shown):
         (f"{RL} --adjust_gd --beta 0.1", "set beta to 0"),
         (f"{RL} --reward_funcs format --reward_weights 1 2", "reward_weights"),
         ("train absent.yaml", "absent.yaml"),
+        ("--config-name grpo ~training.seed", "--config_name takes one value"),
+        ("--config-name grpo training.save=${root}/a", "fills in no ${...}"),
+        ("--config-name grpo actor_rollout_ref.split=[]", "split is required"),
         ("webui", "'webui'"),
         ("--method sft", "use trueup train"),
     ],
@@ -173,6 +189,7 @@ def test_preference_losses_get_their_own_settings(shown):
 def test_a_mistake_is_named(command, line, named):
     pictures = {"file_name": "a.json", "columns": {"images": "images"}}
     foreign.write_llamafactory_data(pictures=pictures, script={"script_url": "x"})
+    foreign.write_mindspeed("org/model")
     status, printed, error = command("compat", "--print", *shlex.split(line))
     assert (status, printed) == (2, "")
     assert named in error
@@ -336,3 +353,9 @@ def test_their_rewards():
     assert rewards.reasoning_steps([tagged, "1. a\n- b\n* c\n- d"]) == [1 / 3, 1]
     scores = rewards.cosine(["2", "3", "x=2."], ["2", "2", "5"], (1, 0.5), (0, -0.5), characters=2)
     assert scores == pytest.approx([0.75, -0.25, 0])
+
+
+def test_the_pages_on_moving_link_to_files_that_exist():
+    for page in (Path(__file__).parents[1] / "docs/moving").glob("*.md"):
+        for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"

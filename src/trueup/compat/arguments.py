@@ -1,6 +1,8 @@
 """A foreign command line: flags, a YAML or JSON file, and `key=value` overrides."""
 
+import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,13 @@ VERBS = ("train", "export")
 FILE_SUFFIXES = (".yaml", ".yml", ".json")
 OVERRIDE = re.compile(r"\+{0,2}([A-Za-z][\w.-]*)=(.*)", re.DOTALL)  # Hydra adds a key with +
 HYDRA_FOLDER = "configs/rlxf"
+
+
+class _DatesAsText(yaml.SafeLoader):
+    """No key takes a date, but a run or its folder is often named after one."""
+
+
+_DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 @dataclass
@@ -69,6 +78,9 @@ def _read_bare_word(word: str, command: Command) -> None:
 
 def _named_file(given: dict[str, Any]) -> Path | None:
     """By TRL's --config, or by Hydra's --config-name."""
+    for flag in ("config", "config_name", "config_path", "config_dir"):
+        if not isinstance(given.get(flag, ""), str):
+            raise UserError(f"--{flag} takes one value. Other settings are written key=value.")
     folders = [str(given.pop(flag)) for flag in ("config_path", "config_dir") if flag in given]
     if "config_name" in given:
         name = str(given.pop("config_name"))
@@ -80,7 +92,7 @@ def _named_file(given: dict[str, Any]) -> Path | None:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:  # of two equal keys the last counts, which published recipes rely on
-        content = yaml.safe_load(path.expanduser().read_bytes())
+        content = _parsed(path.expanduser().read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read the config file {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -91,3 +103,9 @@ def read_file(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold settings, one `key: value` a line.")
     return {str(key): value for key, value in content.items()}
+
+
+def _parsed(text: bytes) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)  # which YAML refuses if it is indented with tabs
+    return yaml.load(text, _DatesAsText)

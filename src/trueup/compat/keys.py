@@ -169,8 +169,10 @@ def _typed(name: str, value: Any, default: Any) -> Any:
         is_nested = kind is dict or get_origin(kind) is list
         if is_nested and isinstance(value, str) and value.startswith(("[", "{")):
             value = yaml.safe_load(value)
-        if get_origin(kind) is list and not isinstance(value, list):
-            value = [part.strip() for part in str(value).split(",") if part.strip()]
+        if get_origin(kind) is list:  # a shell splits `a, b` into two words
+            words = value if isinstance(value, list) else [value]
+            parts = (part.strip() for word in words for part in str(word).split(","))
+            value = list(filter(None, parts))
         return TypeAdapter(kind, config=LAX).validate_python(value)
     except ValidationError as error:
         wanted = error.errors()[0]["msg"].removeprefix("Input should be ").split(", unable")[0]

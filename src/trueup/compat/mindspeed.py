@@ -87,6 +87,9 @@ def read_keys(command: Command, only_shown: bool) -> Keys:
     given = _of_model_file(command.file, flat.get("actor_rollout_ref.actor_rollout.model"))
     for name in sorted(flat, key=lambda n: (n in command.overrides, not n.startswith("training."))):
         given[MERGED_SECTIONS.sub("", name.replace("-", "_"))] = flat[name]
+    for name, value in given.items():
+        if name in TABLE.read and "${" in str(value):
+            raise UserError(f"{name} is {value}, but trueup fills in no ${{...}}. Give the value.")
     chosen("stage", str(given.get("stage", "ray_grpo")), STAGES)  # before another stage's keys
     return Keys(replace(command, given=given), TABLE, only_shown)
 
@@ -101,7 +104,7 @@ def translate(keys: Keys) -> Plan:
         settings["output"] = keys.required("save")
     if not keys.overrides("data.train"):
         settings["data.train"] = _sources(keys)
-    if sum(shares := keys["split"]) > shares[0]:
+    if sum(shares := keys.required("split")) > shares[0]:
         settings["data.holdout"] = 1 - shares[0] / sum(shares)
     settings |= {"data.max_length": keys.count("seq_length"), "data.overlong": "truncate"}
     settings["data.shuffle"] = not keys["no_shuffle"]

@@ -143,7 +143,9 @@ def _rl_settings(keys: Keys, completions: int, evaluates: bool) -> dict[str, Any
     settings = keys.mapped(ROLLOUT) | _method(keys) | {"rewards": _rewards(keys)}
     settings["train.batch_size"] = max(1, completions // samples)
     settings["train.normalize"] = keys.choice("loss_type", WEIGHTS)
-    settings["data.max_length"] = keys["max_prompt_length"] + keys["max_completion_length"]
+    # Given as null, it lifts the limit.
+    if "max_prompt_length" in keys or "max_prompt_length" not in keys.command.given:
+        settings["data.max_length"] = keys["max_prompt_length"] + keys["max_completion_length"]
     if evaluates:  # which samples as training does
         settings |= {"eval.samples": samples, "eval.temperature": keys["temperature"]}
     return settings

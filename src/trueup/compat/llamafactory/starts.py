@@ -98,6 +98,7 @@ def _find(keys: Keys, key: str, name: str) -> Path | None:
             return Path(snapshot_download(name, allow_patterns=["adapter_*", "value_head.*"]))
         except (OSError, ValueError):
             pass
+    key = keys.spellings.get(key, key)
     keys.lacks(f"{key}: {name} holds no adapter or model.", "It is taken for a run of trueup's.")
     return None
 
