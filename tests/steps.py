@@ -14,7 +14,7 @@ def assert_took_gradient(result, start, loss, tolerance=1e-4, load=naive.load):
     expected, last = naive.gradient(start, loss), result.metrics[-1]
     moved = naive.weights(start) - naive.weights(load(result.model))
     assert naive.relative_error(moved / last["lr"], expected) < tolerance
-    assert last["grad_norm"] == pytest.approx(float(expected.norm()), rel=tolerance)
+    assert last["grad_norm"] == pytest.approx(float(expected.double().norm()), rel=tolerance)
     assert last["loss"] == pytest.approx(loss.item(), abs=10 * tolerance)
 
 

@@ -12,7 +12,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from trueup import UserError
 
-pytestmark = pytest.mark.slow
+# With a text model inside; with layers that differ; with Mamba under another name.
+ALWAYS = ["got_ocr2", "gemma4_text", "falcon_h1"]
+OTHERS = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.keys() - {*ALWAYS})
+FAMILIES = ALWAYS + [pytest.param(name, marks=pytest.mark.slow) for name in OTHERS]
 
 # Whichever of these a config has is set. Windows and chunks are shorter than the test rows.
 SMALL = {
@@ -57,7 +60,7 @@ def shrunk(config):
     }
 
 
-@pytest.fixture(scope="module", params=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+@pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("any")
     try:

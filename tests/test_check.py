@@ -115,7 +115,7 @@ def sample_from_the_first_weights(monkeypatch):
 
     def without_lora(self):
         down, up, scale = low_rank(self)
-        return down, up, scale * (sys._getframe(1).f_code.co_name != "folded")
+        return down, up, scale * (sys._getframe(1).f_code.co_name != "_folded")
 
     monkeypatch.setattr(fused_lora.FusedLinear, "low_rank", without_lora)
 

@@ -85,6 +85,7 @@ def test_compiled_layers_give_the_gradient(train, family, name, lora, recompute)
     settings = {"train__compile": True, "train__activation_checkpointing": recompute, **SGD}
     result = train("grpo", model=family(name), lora=lora, **settings)
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
+    assert "compile: true" in (result.output / "config.yaml").read_text()
     stock = naive.load(result.model if lora else family(name))
     for key, parameter in stock.named_parameters():  # a first step moves only B, from zero
         parameter.data *= "lora_B" not in key

@@ -1,5 +1,6 @@
 """Post-train language models: `trueup.train(trueup.Config(...))`."""
 
+import logging
 import os
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 __all__ = ["Config", "Result", "UserError", "check", "evaluate", "export", "train"]
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+# peft imports it, and it then advises on a kernel for inference, which we do not use.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def __getattr__(name: str) -> Any:

@@ -47,6 +47,12 @@ def has_flash_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return is_recent_gpu and dtype.itemsize == 2
 
 
+def has_bfloat16_blocks(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether oneDNN multiplies in this dtype, with weights that it has laid out beforehand."""
+    is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return is_native and dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()
+
+
 def compiles_well(device: torch.device, dtype: str) -> bool:
     """In float32 a CPU spends its time in matrix products, which compiling leaves as they are."""
     return device.type == "cuda" or (device.type, dtype) == ("cpu", "bfloat16")

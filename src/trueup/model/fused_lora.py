@@ -1,14 +1,11 @@
 """A faster forward and backward for peft's plain linear LoRA layers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as PeftLinear
 from torch import Tensor, nn
-
-MOST_FOLDED_BYTES = 4 * 2**30
 
 
 def fuse_layers(model: Any) -> None:
@@ -20,29 +17,8 @@ def fuse_layers(model: Any) -> None:
                 module.__class__ = FusedLinear
 
 
-@contextmanager
-def folded(model: Any) -> Iterator[None]:
-    """For decoding in float32 on a CPU: each layer is one product, with a copy of W + BA.
-
-    The copy is stored by columns, which halves the time of a product with few rows.
-    """
-    layers = [module for module in model.modules() if isinstance(module, FusedLinear)]
-    weights = [layer.base_layer.weight for layer in layers]
-    suits = all(weight.is_cpu and weight.dtype == torch.float32 for weight in weights)
-    try:
-        if suits and sum(weight.nbytes for weight in weights) <= MOST_FOLDED_BYTES:
-            for layer, weight in zip(layers, weights, strict=True):
-                down, up, scale = layer.low_rank()
-                by_columns = weight.detach().T.clone(memory_format=torch.contiguous_format)
-                layer.folded = by_columns.addmm_(down.detach().T, up.detach().T, alpha=scale).T
-        yield
-    finally:
-        for layer in layers:
-            layer.folded = None
-
-
 class FusedLinear(PeftLinear):
-    folded: Tensor | None = None
+    decode: Callable[[Tensor], Tensor] | None = None  # stands in while sampling
 
     def low_rank(self) -> tuple[Tensor, Tensor, float]:
         names = [name for name in self.active_adapters if name in self.lora_A]
@@ -54,9 +30,9 @@ class FusedLinear(PeftLinear):
         return down, up, scale
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.decode:
+            return self.decode(x)
         base = self.base_layer
-        if self.folded is not None:
-            return nn.functional.linear(x, self.folded, base.bias)
         down, up, scale = self.low_rank()
         flat = x.reshape(-1, x.shape[-1]).to(base.weight.dtype)
         return lora_product(flat, base.weight, base.bias, down, up, scale).view(*x.shape[:-1], -1)

@@ -8,7 +8,7 @@ import torch
 from trueup.config import Config
 from trueup.config.deepspeed import engine_settings
 from trueup.device import free_memory
-from trueup.model.fused_lora import MOST_FOLDED_BYTES
+from trueup.model.few_rows import MOST_COPIED_BYTES
 from trueup.model.head import ACCELERATOR_SLICE, CPU_SLICE
 from trueup.model.shape import Shape
 from trueup.model.short_attention import MAX_KEYS
@@ -116,9 +116,9 @@ class Footprint:
         token = policy.layers * policy.key_width * (4 + (4 if self.on_cpu else self._itemsize))
         total = min(kv_gb * GB, (slots * prompt + rows * new) * token) + self.copy(spare)
         total += max(prompt, min(pack, slots * prompt)) * self._kept_bytes(policy)  # a prefill
-        folds = self.on_cpu and self._itemsize == 4 and self._stage < 3 and not policy.quantize
-        if config.lora and folds and 4 * policy.in_layers <= MOST_FOLDED_BYTES:
-            total += 4 * policy.in_layers
+        copies = self.on_cpu and self._stage < 3 and not policy.quantize
+        if config.lora and copies and self._itemsize * policy.in_layers <= MOST_COPIED_BYTES:
+            total += self._itemsize * policy.in_layers
         elif not config.lora and self._itemsize < 4 and config.parallel.backend == "ddp":
             total += policy.parameters * self._itemsize
         return total + 4 * 4 * self._logits(rows)

@@ -1,7 +1,8 @@
 """A decoder that reads packs: as a language model, or under a head that gives one number."""
 
+import copy
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from trueup import device as devices
 from trueup.errors import UserError
+from trueup.model import attention
 from trueup.model.attention import Layout
 from trueup.model.head import Shaping, target_logprobs
 from trueup.model.long_rope import by_regime, switching_length, turned
@@ -37,6 +39,22 @@ class Policy:
         self.packed = False
         self.model.set_attn_implementation(self.stock_attention)
         self.uncompile()
+
+    @contextmanager
+    def as_stock(self) -> Iterator["Policy"]:
+        """The same weights, on one sequence at a time, and with nothing compiled."""
+        stock = copy.copy(self)
+        stock.team, stock.compiled = Team(), []
+        stock.step_down()
+        try:
+            with self.eagerly():
+                yield stock
+        finally:
+            if self.packed:
+                self.model.set_attn_implementation(attention.NAME)
+
+    def eagerly(self) -> AbstractContextManager[Any]:
+        return torch.compiler.set_stance("force_eager") if self.compiled else nullcontext()
 
     def uncompile(self) -> None:
         while self.compiled:

@@ -100,5 +100,6 @@ def _count(module: Any) -> int:
 
 def _first(config: Any, *names: str) -> int:
     """Families name things differently, and some give a list, with a value for each layer."""
-    values = (getattr(config, name, None) for name in names)
+    plain = config.to_dict()  # an attribute raises where layers differ
+    values = (plain.get(config.attribute_map.get(name, name)) for name in names)
     return next((value for value in values if isinstance(value, int)), 0)

@@ -90,7 +90,9 @@ def _spelled_out(
         and "Grouped" not in type(module).__name__  # no plain product, whatever its class says
         and not ROUTERS & {*name.split(".")}
     }
-    if any("Mamba" in type(module).__name__ for module in model.modules()):
+    if any(
+        "mamba" in f"{n} {type(module).__name__}".lower() for n, module in model.named_modules()
+    ):
         linear -= {"out_proj", "x_proj", "dt_proj"}  # fused kernels read these weights directly
     return (spelled - {"all-linear"}) | linear | _expert_stacks(model).keys()
 

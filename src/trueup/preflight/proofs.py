@@ -1,6 +1,5 @@
 """Measures, on the real weights and backend, the equalities that the fast paths rest on."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,7 +14,6 @@ from trueup.methods.online import Online
 from trueup.model.policy import Policy
 from trueup.model.probe import TOLERANCE
 from trueup.packing import Pack, lay_out, size_of
-from trueup.parallel.sequence import Team
 from trueup.preflight.trials import as_update
 from trueup.records import Group, Metrics
 from trueup.sampling import Request
@@ -51,15 +49,9 @@ class Proof:
 
 def packed_equals_alone(learner: Learner, groups: list[Group]) -> Proof:
     """The rows in one pack, against the stock model on one sequence at a time."""
-    policy = learner.method.policy
-    packed, attention = outputs(learner, groups), policy.model.config._attn_implementation
-    stock = copy.copy(policy)
-    stock.team = Team()
-    stock.step_down()
-    try:
+    packed = outputs(learner, groups)
+    with learner.method.policy.as_stock() as stock:
         alone = outputs(learner, groups, stock)
-    finally:
-        policy.model.set_attn_implementation(attention)
     advice = f"Rows of a pack affect each other, or the device's kernels are wrong. {PRECISION}."
     return _compare(learner, "packed equals alone", packed, alone, advice)
 

@@ -1,13 +1,13 @@
 """The built-in sampler: one prefill a prompt, and a batch that sequences leave and join."""
 
 from collections import Counter, deque
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from trueup.errors import UserError
+from trueup.model.few_rows import head_product
 from trueup.model.policy import Policy
 from trueup.model.varlen import layout_of
 from trueup.packing import lay_out
@@ -44,12 +44,14 @@ class BatchedSampler:
         )
         batch = _Batch(decoder, request, self.prefill_tokens)
         waiting = deque(draft for samples in drafts for draft in samples)
-        head = self.policy.model.get_output_embeddings().weight
-        # One context casts float32 masters once. Compiled code would cast them for every token.
-        with self.policy.autocast(), _uncompiled(head.dtype != self.policy.dtype):
+        weight = self.policy.model.get_output_embeddings().weight
+        head = head_product(weight, self.policy.dtype)
+        # One context casts float32 masters once; compiled code would cast them for every token.
+        # Nor can it take a CPU's copies of the weights.
+        is_eager = weight.dtype != self.policy.dtype or weight.is_cpu
+        with self.policy.autocast(), self.policy.eagerly() if is_eager else nullcontext():
             while waiting or batch.rows:
-                hidden = torch.cat(batch.decode() + batch.admit(waiting))
-                logits = (head @ hidden.T).T.contiguous()  # with few rows, the faster way round
+                logits = head(torch.cat(batch.decode() + batch.admit(waiting)))
                 extend(batch.rows, self.policy.shaping(logits.float()), request, self.stop)
                 batch.retire()
         return [[draft.completion for draft in samples] for samples in drafts]
@@ -67,10 +69,6 @@ class BatchedSampler:
             f"rollout.kv_memory_gb is too small: one sequence needs {needed / 2**30:.2g} GB. "
             "Raise it, or lower rollout.max_new_tokens."
         )
-
-
-def _uncompiled(is_wanted: bool) -> AbstractContextManager[Any]:
-    return torch.compiler.set_stance("force_eager") if is_wanted else nullcontext()
 
 
 class _Batch:

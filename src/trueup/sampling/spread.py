@@ -8,7 +8,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from trueup.model.fused_lora import folded
+from trueup.model.few_rows import ready_to_decode
 from trueup.model.policy import Policy
 from trueup.model.twin import Twin
 from trueup.parallel.backend import Backend
@@ -20,7 +20,7 @@ from trueup.sampling.request import Request, Sampler
 def spread_sampler(twin: Twin, make: Callable[..., Sampler], copy_fits: bool) -> Sampler:
     backend = twin.backend
     if not backend.sharded:
-        return _InShares(make(twin.live), backend.world, partial(folded, twin.live.model))
+        return _InShares(make(twin.live), backend.world, partial(ready_to_decode, twin.live.model))
     if copy_fits:
         with twin.gathered():
             return _InShares(make(twin.policy), backend.world, twin.gathered)

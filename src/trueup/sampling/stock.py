@@ -29,7 +29,9 @@ class StockSampler:
             fed = ids[:, -1:] if cache else ids
             options = {"use_cache": self.cached, "logits_to_keep": 1}
             output = self.policy.model(input_ids=fed, **options, **cache)
-            cache = {name: output[name] for name in CACHE_NAMES if self.cached and name in output}
+            cache = {
+                name: part for name, part in output.items() if self.cached and name in CACHE_NAMES
+            }
             extend([drafts[i] for i in running], output.logits[running, -1], request, self.stop)
             newest = ids.new_tensor([draft.completion.ids[-1:] for draft in drafts])
             ids = torch.cat([ids, newest], 1)
