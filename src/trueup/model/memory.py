@@ -113,7 +113,7 @@ class Footprint:
         rows, new = min(SAMPLER_ROWS, prompts * config.samples), config.rollout.max_new_tokens
         prompt = max(0, self.longest - new)
         slots = min(prompts, rows, 2 * -(-rows // config.samples))
-        token = policy.layers * policy.key_width * (4 + (4 if self.on_cpu else self._itemsize))
+        token = policy.layers * policy.key_width * (4 + self._itemsize)
         total = min(kv_gb * GB, (slots * prompt + rows * new) * token) + self.copy(spare)
         total += max(prompt, min(pack, slots * prompt)) * self._kept_bytes(policy)  # a prefill
         copies = self.on_cpu and self._stage < 3 and not policy.quantize

@@ -14,6 +14,7 @@ from trueup.model.segments import additive_mask
 from trueup.sampling.kv_store import KV, KVStore
 
 SPAN_STEP = 256  # a recording serves until the longest completion has grown by this much
+SMALL_SPAN_STEP = 8  # a CPU builds a kernel for each new shape in 16 bits
 
 
 class Row(NamedTuple):
@@ -41,8 +42,11 @@ class Decoder:
         """[rows, H]. Row i of the store belongs to `rows[i]`."""
         table = _seated(rows)
         _, slot, prompt, own, seat = map(max, zip(*table, strict=True))
-        spans = Spans(len(rows), slot + 1, seat + 1, prompt, own)
+        spans = Spans(len(rows), slot + 1, seat + 1, prompt, self._rounded(own, SMALL_SPAN_STEP))
         return self._hidden(upload(table, torch.long, self.store.device), spans)
+
+    def _rounded(self, own: int, step: int) -> int:
+        return min(self.store.own_tokens, own + -own % step)
 
     def _hidden(self, table: Tensor, spans: Spans) -> Tensor:
         layout = Decode(self.store, table, spans)
@@ -65,7 +69,7 @@ class ReplayingDecoder(Decoder):
     def __call__(self, rows: list[Row]) -> Tensor:
         store, longest = self.store, max(row.own_length for row in rows)
         count = min(store.rows, 1 << (len(rows) - 1).bit_length())
-        own = min(store.own_tokens, longest + -longest % SPAN_STEP)
+        own = self._rounded(longest, SPAN_STEP)
         spans = Spans(count, store.slots, self.samples + 1, store.prompt_tokens, own)
         # Idle rows have a seat apart, and write only where a row that joins will write again.
         idle = [(*Row(0, 0, 1, 1), self.samples)] * (count - len(rows))

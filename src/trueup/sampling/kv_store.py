@@ -34,9 +34,8 @@ class KVShapes:
         return sum(tensor.nbytes for kv in self.layers.values() for tensor in kv)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
-        # Scores are taken in float32, as in the trainer's fused kernels. On a CPU, small 16-bit
-        # products are slow, so values are float32 there too.
-        self.layers[layer] = KV(key.float(), value.float() if value.is_cpu else value)
+        # Scores are taken in float32, as in the trainer's fused kernels.
+        self.layers[layer] = KV(key.float(), value)
         return value.new_zeros(1, 1, query.shape[1], value.shape[3])
 
 
