@@ -11,6 +11,7 @@ from learn_sums import REQUIRED_GAIN, SAMPLED, sums_task
 from run_trueup import configure, generated
 
 import trueup
+from trueup.config.sections import Rollout
 
 REQUIRED_RATIO = 1.5  # on a CPU
 
@@ -52,7 +53,7 @@ def main():
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--full", action="store_true", help="learn with no LoRA")
     options = parser.parse_args()
-    served = {"rollout.engine": "vllm", "rollout.servers": [options.server]}
+    served = {"rollout.engine": "vllm", "rollout.servers": Rollout(servers=options.server).servers}
     if not {"speed": speed, "learning": learning}[options.part](options, served):
         sys.exit("That is short of the target.")
 

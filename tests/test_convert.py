@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from trueup import UserError
 from trueup.data.template import Template
 from trueup.legacy import convert
+from trueup.model.libraries import PEFT_READS_EXPERTS
 from trueup.model.source import find_model
 
 PUBLISHED = json.loads(Path(__file__).with_name("old_layouts.json").read_text())
@@ -223,6 +224,10 @@ def test_an_adapter_for_the_old_layout_equals_its_merged_checkpoint(tmp_path, fa
     base, merged = (make_checkpoint(tmp_path / name, family) for name in ("base", "merged"))
     adapter = make_adapter(tmp_path / "adapter", base, merge_into=merged)
     expected = naive.load(convert(merged, tmp_path / "expected"))(sequence(20)).logits
+    if family == "deepseek-moe" and not PEFT_READS_EXPERTS:
+        with pytest.raises(UserError, match="would silently leave out"):
+            find_model(adapter)
+        return
     for folder in (convert(adapter, tmp_path / "new"), find_model(adapter).adapter):
         assert naive.relative_error(naive.load(folder)(sequence(20)).logits, expected) < 1e-5
 

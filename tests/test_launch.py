@@ -85,6 +85,10 @@ def run(*command):
     return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
+def ours(lines):
+    return (line for line in lines if not line.startswith("[Gloo]"))  # torch 2.10 prints these
+
+
 def assert_ended_as_one_process(train, processes=2):
     metrics = tiny.read_lines(Path("run/metrics.jsonl"))
     assert [line["step"] for line in metrics] == [1, 2, 3]
@@ -107,15 +111,16 @@ def test_an_error_and_a_kill_each_end_all_and_the_run_resumes(job, train):
     assert "Process 1 was killed by SIGKILL" in killed.stderr
 
     finished = run(*command)
-    assert [line[:8] for line in finished.stdout.splitlines()] == ["step 2/3", "step 3/3"]
+    assert [line[:8] for line in ours(finished.stdout.splitlines())] == ["step 2/3", "step 3/3"]
     assert finished.stderr.count("Saved the model") == 1
     assert_ended_as_one_process(train)
 
 
 def test_sigterm_saves_on_all_processes(job):
     command = [*TRAIN, "parallel={processes: 2, backend: fsdp}", "train.steps=9999"]
-    with subprocess.Popen([*command, "checkpoint.every=null"], stdout=subprocess.PIPE) as process:
-        assert process.stdout.readline().startswith(b"step 1/")
+    command += ["checkpoint.every=null"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert next(ours(process.stdout)).startswith("step 1/")
         process.terminate()
         process.communicate(timeout=120)
     assert process.returncode == 128 + signal.SIGTERM

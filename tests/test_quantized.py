@@ -1,5 +1,8 @@
 """QLoRA, against stock peft on the weights that bitsandbytes stands for."""
 
+import subprocess
+import sys
+
 import naive
 import pytest
 import tiny
@@ -90,3 +93,15 @@ def test_bfloat16(train, wide, kind):
         train(model=wide, lora=True, quantize=kind, dtype=d) for d in ("bfloat16", "float32")
     )
     assert low.metrics[0]["grad_norm"] == pytest.approx(high.metrics[0]["grad_norm"], rel=0.1)
+
+
+def test_bitsandbytes_gets_no_kernel_from_the_hub(model):
+    script = f"""if True:
+        import kernels
+        from trueup.model.source import find_model
+        kernels.get_kernel = lambda *_, **__: print("fetched")
+        find_model({model!r})
+        import bitsandbytes, kernels"""
+    pytest.importorskip("kernels")
+    finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (finished.returncode, finished.stdout, finished.stderr) == (0, "", "")

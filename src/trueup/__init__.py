@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["Config", "Result", "UserError", "check", "evaluate", "export", "train"]
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-# peft imports it, and it then advises on a kernel for inference, which we do not use.
+# It would advise on the kernel that model/libraries.py keeps it from fetching.
 logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 

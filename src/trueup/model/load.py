@@ -75,7 +75,7 @@ class Loader:
         if reason:
             note(f"{source.name} runs one sequence at a time, which is slower, because {reason}.")
         policy.team = self.team
-        self.backend.models[role] = policy.model
+        self.backend.models.add_module(role, policy.model)
         return policy
 
     def scalar(
@@ -89,7 +89,8 @@ class Loader:
         return self.headed(role, body, weight, training)
 
     def headed(self, role: str, body: Policy, weight: Tensor | None, training: bool) -> ScalarModel:
-        head = self.backend.models[f"{role}_head"] = Score(body, weight).requires_grad_(training)
+        head = Score(body, weight).requires_grad_(training)
+        self.backend.models.add_module(f"{role}_head", head)
         return ScalarModel(body, head)
 
     def _check_balance(self, policy: Policy, name: str) -> None:

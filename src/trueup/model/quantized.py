@@ -68,6 +68,7 @@ def in_floats(model: Any) -> Any:
     """With the values that the quantized weights stand for, which an adapter was trained on."""
     if is_quantized(model):
         model.dequantize(torch.float32)
+        model._weight_conversions = None  # transformers 5.17 would try to undo the quantizer's
     return model
 
 

@@ -19,6 +19,7 @@ from trueup.errors import UserError, first_line
 from trueup.legacy import BASE_CHANGES, ORIGIN, Conversion, resolve
 from trueup.legacy.modeling import AlibiLlamaConfig
 from trueup.model.context import declared_context, extend_context
+from trueup.model.libraries import check_expert_keys, import_bitsandbytes_offline
 
 EMBEDDING_KEY = re.compile(r"\.(embed_tokens|word_embeddings|wte|lm_head)\.(base_layer\.)?weight$")
 SAMPLES_A_FILE = 64
@@ -107,6 +108,7 @@ def find_model(
     rope_scaling: RopeScaling | None = None,
 ) -> ModelSource:
     with loading(name):
+        import_bitsandbytes_offline()
         return _find(name, revision, context_length, rope_scaling)
 
 
@@ -165,6 +167,7 @@ def _find(
         if not base:
             raise UserError(f"model: the adapter {name} has no base_model_name_or_path.")
         weights = load_peft_weights(name, "cpu", revision=revision)
+        check_expert_keys(given, weights)
         extras = {key: list(tensor.shape) for key, tensor in weights.items() if "lora_" not in key}
         if conversion:
             adapter_config.base_model_name_or_path = str(conversion.folder)

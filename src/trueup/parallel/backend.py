@@ -15,7 +15,7 @@ from trueup.parallel.world import World
 BUCKET = 2**24  # gradients are summed this many numbers at a time
 
 
-class Root(nn.ModuleDict):
+class Root(nn.Module):
     """All of a job's models. A backend sees every use of their weights as a call of this."""
 
     def forward(self, work: Callable[[], Any]) -> Any:

@@ -30,7 +30,7 @@ class Fsdp(Sharded):
         }
         dtype = getattr(torch, self.config.dtype)
         mixed = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        for model in self.models.values():
+        for model in self.models.children():
             if not layers_of(model):  # a head that gives one number stays in float32
                 fully_shard(model, **options)
             for layer in fetched_layers(model, world):
@@ -40,7 +40,8 @@ class Fsdp(Sharded):
             if isinstance(module, FSDPModule):
                 module.set_gradient_divide_factor(1.0)  # the loss is weighed over all processes
                 module.set_force_sum_reduction_for_comms(True)
-                module.set_reduce_scatter_unused_params(True, recurse=False)
+                if hasattr(module, "set_reduce_scatter_unused_params"):  # torch 2.10 lacks it
+                    module.set_reduce_scatter_unused_params(True, recurse=False)
         with torch.no_grad():
             self.run(lambda: None)  # the first call moves the shards, so it must come before views
         parts = {name: self.part(parameter) for name, parameter in self.trainable.items()}

@@ -92,7 +92,7 @@ class Zero(Backend):
 class Zero3(Zero, Sharded):
     def start(self) -> None:
         model: Any
-        for model in self.models.values():
+        for model in self.models.children():
             if layers_of(model):  # a layer counts as done when its input's gradient is there
                 model.enable_input_require_grads()
             for layer in fetched_layers(model, self.world):
