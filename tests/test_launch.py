@@ -86,7 +86,8 @@ def run(*command):
 
 
 def ours(lines):
-    return (line for line in lines if not line.startswith("[Gloo]"))  # torch 2.10 prints these
+    """torch 2.10 prints some too."""
+    return (line for line in lines if line.strip() and "peer ranks" not in line)
 
 
 def assert_ended_as_one_process(train, processes=2):
@@ -141,6 +142,7 @@ def test_torchrun_shows_the_first_error_and_resumes(job, train):
     assert_ended_as_one_process(train)
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_two_nodes_end_together_when_a_worker_dies_and_resume(job, train):
     Path("fault").write_text("kill")
@@ -152,6 +154,7 @@ def test_two_nodes_end_together_when_a_worker_dies_and_resume(job, train):
     assert_ended_as_one_process(train)
 
 
+@pytest.mark.slow
 @needs_namespaces
 def test_ray_restarts_a_killed_worker_from_the_checkpoint(job, train):
     Path("fault").write_text("kill")

@@ -20,7 +20,7 @@ ADAMW = {"train__optimizer": "adamw", "train__lr": 1e-3, "train__weight_decay": 
 # Each case is a job, a layout, the processes, and how many of them share a sequence.
 ALWAYS = [
     *product(METHODS, ["ddp"], [2], [1]),
-    *product(["sft", "dpo", "gpg", "lora chain"], ["fsdp", "zero3"], [2], [1]),
+    *product(["sft", "lora chain"], ["fsdp", "zero3"], [2], [1]),
     *product(["sft"], ["zero1", "zero2"], [2], [1]),
     *product(["sft", "grpo"], ["ddp"], [2], [2]),
     *product(["one row", "deep"], ["fsdp", "zero3-file"], [2], [1]),

@@ -28,7 +28,8 @@ def write_adapter(adapter: Checkpoint, layout: Layout, base: Path, folder: Path)
         new = [token for index, token in added.items() if not vocabulary.core.id_to_token(index)]
         if new:
             raise _refusal(adapter, f"its tokenizer adds {new[0]}. Merge it into its base first")
-    tensors, adapted = {}, set()
+    tensors = {}
+    adapted: set[str] = set()
     for key, whole in adapter.tensors("adapter_model.safetensors", "adapter_model.bin"):
         if not (match := KEY.fullmatch(key)):
             raise _refusal(adapter, f"it holds {key}")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from trueup.config import Config
 from trueup.device import upload
 from trueup.methods.base import Method
+from trueup.methods.ranking import is_right
 from trueup.model.policy import Policy
 from trueup.packing import Pack
 from trueup.parallel.passes import Loss, Passes
@@ -45,7 +46,7 @@ class Kto(Method):
         margins = sign * self.config.kto.beta * (ratios - self.drift)
         weight = pack.of_completions(lambda completion: completion.weight)
         metrics = {
-            "accuracy": (margins.sign() + 1) / 2 / self.counts.total(),
+            "accuracy": is_right(margins) / self.counts.total(),
             "margin": margins / counts,
         }
         return Loss((weight * (1 - margins.sigmoid())).sum(), sums=metrics)

@@ -12,6 +12,8 @@ from trueup.packing import Pack
 from trueup.parallel.passes import Loss
 from trueup.records import Group
 
+TIE = 1e-5
+
 
 class Ranking(Method):
     compares_completions = True
@@ -39,6 +41,10 @@ class Pairs:
         return values[self.better] - values[self.worse]
 
     def loss(self, terms: Tensor, margins: Tensor) -> Loss:
-        right = (margins.sign() + 1) / 2  # a tie is a coin toss
-        metrics = {"accuracy": self.weight * right, "margin": self.weight * margins}
+        metrics = {"accuracy": self.weight * is_right(margins), "margin": self.weight * margins}
         return Loss((self.weight * terms).sum(), sums=metrics)
+
+
+def is_right(margins: Tensor) -> Tensor:
+    """A tie is a coin toss; so is a margin that the layout's rounding could tip."""
+    return (margins.sign() * (margins.abs() > TIE) + 1) / 2
