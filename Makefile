@@ -29,8 +29,10 @@ bench: .venv/ready .venv-trl/ready .venv-llamafactory/ready
 .venv-trl/ready: PACKAGES = trl==1.20.0 peft
 .venv-llamafactory/ready: PACKAGES = llamafactory==0.9.5 $(shell grep ^torch= constraints.txt)
 .venv-llamafactory/ready: CONSTRAINTS =  # it needs older libraries
+.venv-llamafactory/ready: UNWANTED = torchvision torchaudio  # they fail beside torch's CPU build
 
 %/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet $(CONSTRAINTS) $(PACKAGES)
+	$(if $(UNWANTED),$*/bin/pip uninstall --quiet --yes $(UNWANTED))
 	touch $@

@@ -1,10 +1,12 @@
 """One workload in LLaMA-Factory. Runs in LLaMA-Factory's own environment."""
 
 import json
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from pathlib import Path
 
 import workloads as w
-from llamafactory.train.tuner import run_exp
 from peers import StepTimer, trainer_settings
 
 
@@ -18,6 +20,10 @@ def write_dataset(job):
 
 
 def main(job):
+    # It imports this even for text, and its environment has none.
+    sys.modules["torchaudio"] = module_from_spec(ModuleSpec("torchaudio", None))
+    from llamafactory.train.tuner import run_exp
+
     write_dataset(job)
     timer = StepTimer()
     lora = {"lora_rank": w.LORA_RANK, "lora_alpha": w.LORA_ALPHA, "lora_target": "all"}
