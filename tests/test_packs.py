@@ -5,15 +5,19 @@ import random
 import naive
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.olmo2.modeling_olmo2 import Olmo2RMSNorm
+from transformers.models.qwen2.modeling_qwen2 import Qwen2RMSNorm
 
 from trueup.device import CPU
 from trueup.job import Job
 from trueup.learner import Learner
-from trueup.model import short_attention
+from trueup.model.attention import Scoring
+from trueup.model.fused_norm import FusedNorm, fuse_norms
 from trueup.model.head import Shaping, target_logprobs
-from trueup.model.segments import additive_mask
+from trueup.model.segments import SegmentLayout
+from trueup.model.tiles import TileLayout
 from trueup.packing import lay_out, plan_packs, split_groups
 from trueup.records import Completion, Group, completions_of
 
@@ -145,12 +149,28 @@ def test_nothing_is_as_large_as_a_full_mask_or_all_logits(load_policy, model, mo
     assert largest.elements == len(pack.targets) * 256  # one slice of the 264 logits
 
 
-def test_short_attention_agrees_with_the_fused_kernel():
-    torch.manual_seed(0)
-    inputs = [torch.randn(1, *shape, 8, requires_grad=True) for shape in ((6, 5), (2, 9), (2, 9))]
-    mask = additive_mask(torch.ones(5, 9, dtype=torch.bool).tril(4), torch.float32)
-    found = short_attention.attend(*inputs, 0.3, mask)
-    expected = scaled_dot_product_attention(*inputs, mask, scale=0.3, enable_gqa=True)
+@pytest.mark.parametrize("window", [None, 7, 100])
+@pytest.mark.parametrize("seed", range(6))
+def test_tiles_attend_as_segments_do(seed, window):
+    torch.manual_seed(seed)
+    pack, how = lay_out(random_groups(seed), CPU), Scoring(0.3, window)
+    shapes = ((6, 8), (2, 8), (2, 4))
+    inputs = [torch.randn(1, heads, len(pack.ids), d, requires_grad=True) for heads, d in shapes]
+    found, expected = (kind(pack).attend(0, *inputs, how) for kind in (TileLayout, SegmentLayout))
     torch.testing.assert_close(found, expected)
     gradients = (torch.autograd.grad(output.sin().sum(), inputs) for output in (found, expected))
-    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kind", [Qwen2RMSNorm, GemmaRMSNorm, Olmo2RMSNorm])
+def test_a_fused_norm_has_the_stock_output_and_gradient(kind):
+    torch.manual_seed(0)
+    stock, ours = (kind(32, 0.1).requires_grad_(False) for _ in range(2))
+    ours.weight.copy_(stock.weight.normal_())
+    fuse_norms(ours.bfloat16())
+    assert isinstance(ours, FusedNorm) == (kind is Qwen2RMSNorm)
+    x = torch.randn(1, 9, 32, requires_grad=True)
+    outputs = ours(x.bfloat16()).float(), stock(x)
+    slopes = [torch.autograd.grad(output.square().sum(), x)[0] for output in outputs]
+    for found, expected in (outputs, slopes):
+        assert (found - expected).norm() < 0.015 * expected.norm()

@@ -1,6 +1,7 @@
 """The one place that knows which kind of device this is."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,12 +12,16 @@ import torch
 from torch import Tensor
 
 CPU = torch.device("cpu")
+MOST_KERNELS = 160
 
 
 def pick_device(local_rank: int | None = None) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None:
         keep_freed_tensors(up_to_mb=32)  # the most that glibc takes
+        # oneDNN keeps a kernel, with its buffers, for each shape: 1,024 of them take 0.4 GB.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, str(MOST_KERNELS))
         return CPU
     if local_rank is not None:  # some launchers show each process only its own device
         torch.accelerator.set_device_index(local_rank % torch.accelerator.device_count())

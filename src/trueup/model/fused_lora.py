@@ -76,5 +76,6 @@ class _LoraProduct(torch.autograd.Function):
         x, weight, a, b, low = ctx.saved_tensors
         grad_low = torch.mm(grad, b).mul_(ctx.scale)
         grad_x = torch.mm(grad, weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
-        grad_a, grad_b = torch.mm(x.T, grad_low).T, torch.mm(grad.T, low * ctx.scale)
+        # Transposing the narrow side is the faster way round.
+        grad_a, grad_b = torch.mm(grad_low.T, x), torch.mm((low * ctx.scale).T, grad).T
         return grad_x, None, None, grad_a, grad_b, None

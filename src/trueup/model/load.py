@@ -15,6 +15,7 @@ from trueup.model.classifier import classifier_class
 from trueup.model.compiling import compile_if_wanted
 from trueup.model.experts import fuse_experts, routers_of
 from trueup.model.fused_lora import fuse_layers
+from trueup.model.fused_norm import fuse_norms
 from trueup.model.lora import adapt, adapter_settings, merge
 from trueup.model.policy import Policy, ScalarModel, Score
 from trueup.model.probe import check_causal, choose_path
@@ -58,6 +59,7 @@ class Loader:
                 parameter.data = parameter.data.float()
                 parameter.requires_grad_(training)
         fuse_layers(model)
+        fuse_norms(model)
         fuse_experts(model)
         model.eval()  # for good: this is what turns every kind of dropout off
 

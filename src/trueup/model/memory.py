@@ -11,7 +11,7 @@ from trueup.device import free_memory
 from trueup.model.few_rows import MOST_COPIED_BYTES
 from trueup.model.head import ACCELERATOR_SLICE, CPU_SLICE
 from trueup.model.shape import Shape
-from trueup.model.short_attention import MAX_KEYS
+from trueup.model.tiles import MAX_POSITIONS
 from trueup.parallel.backend import Backend
 
 GB = 2**30
@@ -195,7 +195,7 @@ class Footprint:
         width = shape.kept_width
         if not self.on_cpu:  # keys and values are repeated for each head
             width += 2 * (shape.query_width - shape.key_width)
-        elif self.config.dtype == "bfloat16" and self.longest <= MAX_KEYS:
+        elif self.config.dtype == "bfloat16" and self.longest <= MAX_POSITIONS:
             width += shape.heads * self.longest * 3 / 4  # the attention's weights
         if not self.config.lora:  # more inputs, for the gradients of the norms and of each cast
             width += shape.hidden * (2 if size == 4 else 7)

@@ -16,8 +16,8 @@ from trueup.errors import UserError
 from trueup.model import attention
 from trueup.model.attention import Layout
 from trueup.model.head import Shaping, target_logprobs
+from trueup.model.layouts import layout_of
 from trueup.model.long_rope import by_regime, switching_length, turned
-from trueup.model.varlen import layout_of
 from trueup.packing import Pack
 from trueup.parallel.dealt import layers_of, recomputed
 from trueup.parallel.sequence import SplitLayout, Team

@@ -5,7 +5,6 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from trueup.model import short_attention
 from trueup.model.attention import Scoring
 from trueup.packing import Pack
 from trueup.parallel.dealt import recomputed
@@ -40,10 +39,7 @@ class SegmentLayout:
         for block in self.blocks:
             seen = sorted({*block, *(i for own in block for i in self.segments[own].context)})
             q, k, v = _join(queries, block), _join(keys, seen), _join(values, seen)
-            if short_attention.suits(k) and not how.cap:
-                mask = self._block_mask(block, seen, how.window, torch.float32)
-                output = short_attention.attend(q, k, v, how.scale, mask)
-            elif len(block) == 1 and (how.cap or (how.window and k.shape[2] > how.window)):
+            if len(block) == 1 and (how.cap or (how.window and k.shape[2] > how.window)):
                 output = self._in_chunks(q, k, v, how)
             elif len(block) == 1 and (len(seen) == 1 or q.shape[2] > QUERY_CHUNK):
                 output = _causal(q, k, v, how.scale)
@@ -64,7 +60,7 @@ class SegmentLayout:
                 visible = visible.repeat_interleave(sizes, dim)
             positions = self.positions.split(self.sizes)
             ours, theirs = (torch.cat([positions[i] for i in part]) for part in (block, seen))
-            visible = visible.to(ours.device) & _within(ours, theirs, window)
+            visible = visible.to(ours.device) & within(ours, theirs, window)
             self.masks[name] = additive_mask(visible, dtype)
         return self.masks[name]
 
@@ -77,7 +73,7 @@ class SegmentLayout:
             name = ("band", size, end - start, how.window, q.dtype)
             if name not in self.masks:
                 positions = torch.arange(end - start, device=q.device)
-                visible = _within(positions[-size:], positions, window)
+                visible = within(positions[-size:], positions, window)
                 self.masks[name] = additive_mask(visible, q.dtype)
             near = slice(start, end)
             outputs.append(_masked(chunk, k[:, :, near], v[:, :, near], how, self.masks[name]))
@@ -88,7 +84,7 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def _within(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+def within(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
     distance = query_positions[:, None] - key_positions
     return (distance >= 0) & (distance < window) if window else distance >= 0
 

@@ -18,10 +18,6 @@ WIDEST_HEAD, HEAD_MULTIPLE = 192, 8  # what the kernel's backward pass takes on 
 TOLERANCE = 0.03  # relative to float32; 16 bits alone cause under 0.01
 
 
-def layout_of(pack: Pack, dtype: torch.dtype) -> Layout:
-    return VarlenLayout(pack) if uses_varlen(pack.ids.device, dtype) else SegmentLayout(pack)
-
-
 @cache
 def uses_varlen(device: torch.device, dtype: torch.dtype) -> bool:
     if not has_flash_kernel(device, dtype):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from trueup.errors import UserError
 from trueup.model.few_rows import head_product
+from trueup.model.layouts import layout_of
 from trueup.model.policy import Policy
-from trueup.model.varlen import layout_of
 from trueup.packing import lay_out
 from trueup.records import Completion, Group
 from trueup.sampling.decoding import Decoder, ReplayingDecoder, Row
