@@ -6,10 +6,13 @@ import naive
 import pytest
 import tiny
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 
 from trueup import UserError
 from trueup.job import Job
 from trueup.learner import Learner
+from trueup.model.few_rows import ready_to_decode
+from trueup.model.fused_lora import fuse_layers
 from trueup.sampling import Request
 
 OPENING = list(range(30, 42))
@@ -65,6 +68,23 @@ def test_under_long_rope_each_token_is_drawn_as_the_stock_model_would(make_sampl
 def test_sixteen_bit_sampler_stays_near_the_trainer(train, dtype, lora):
     result = train("grpo", dtype=dtype, lora=lora, train__steps=2, train__lr=1e-2)
     assert all(line["sampler/logprob_gap"] < 0.02 for line in result.metrics)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_layers_that_share_a_product_each_answer_their_own_input(dtype, bias):
+    torch.manual_seed(0)
+    widths = {"q_proj": 32, "k_proj": 8, "v_proj": 8, "o_proj": 32}
+    layers = torch.nn.ModuleDict({n: torch.nn.Linear(32, w, bias) for n, w in widths.items()})
+    lora = LoraConfig(r=4, target_modules=list(widths), init_lora_weights=False)
+    fuse_layers(inject_adapter_in_model(lora, layers.to(dtype)))
+    x, other = torch.randn(2, 1, 5, 32, dtype=dtype)
+    calls = [("q_proj", x), ("k_proj", x), ("v_proj", other), ("o_proj", x), ("k_proj", x)]
+    expected = [layers[name](given) for name, given in calls]
+    with ready_to_decode(layers):
+        found = [layers[name](given) for name, given in calls]
+    torch.testing.assert_close(found, expected, rtol=0, atol=8 * torch.finfo(dtype).eps)
 
 
 def test_a_model_that_attends_twice_a_layer_is_sampled_through_its_own_cache(train, family, capsys):

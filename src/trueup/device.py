@@ -58,9 +58,9 @@ def has_bfloat16_blocks(device: torch.device, dtype: torch.dtype) -> bool:
     return is_native and dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()
 
 
-def compiles_well(device: torch.device, dtype: str) -> bool:
-    """In float32 a CPU spends its time in matrix products, which compiling leaves as they are."""
-    return device.type == "cuda" or (device.type, dtype) == ("cpu", "bfloat16")
+def compiles_well(device: torch.device) -> bool:
+    """A CPU spends its time in matrix products, which compiling leaves as they are."""
+    return device.type == "cuda"
 
 
 def can_record(device: torch.device) -> bool:

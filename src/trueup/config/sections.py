@@ -47,7 +47,7 @@ class Train(Section):
     otherwise, by an estimate, or has over 8,192 tokens."""
     compile: Auto | bool = "auto"
     """[Compiles](speed.md#compiling) the layers of the models that train. `auto`: in a run of at
-    least 4,096 sequences, on CUDA, ROCm, or a CPU in bfloat16."""
+    least 4,096 sequences, on CUDA or ROCm."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """`adamw`, or `sgd` with no momentum."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)

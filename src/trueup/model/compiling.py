@@ -31,7 +31,7 @@ def compile_if_wanted(policy: Policy, config: Config, name: str) -> None:
 def _repays(config: Config, device: torch.device) -> bool:
     rows = (config.train.steps or 0) * config.train.batch_size
     sequences = rows * (config.samples if config.is_rl else 1)
-    return compiles_well(device, config.dtype) and sequences >= SEQUENCES_TO_REPAY
+    return compiles_well(device) and sequences >= SEQUENCES_TO_REPAY
 
 
 def _ruled_out(policy: Policy, config: Config) -> str | None:

@@ -1,12 +1,14 @@
 """Copies of weights for decoding on a CPU, laid out for products with few rows."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from trueup.device import has_bfloat16_blocks
 from trueup.model.fused_lora import FusedLinear
@@ -14,21 +16,21 @@ from trueup.model.fused_lora import FusedLinear
 Product = Callable[[Tensor], Tensor]
 MOST_COPIED_BYTES = 4 * 2**30
 TYPICAL_ROWS = 32
+SAME_INPUT_AS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}  # as a rule
 
 
 @contextmanager
 def ready_to_decode(model: Any) -> Iterator[None]:
     """Each copy about halves the time of its LoRA layer."""
     layers = [module for module in model.modules() if isinstance(module, FusedLinear)]
-    weights = [layer.base_layer.weight for layer in layers]
     try:
-        if sum(weight.nbytes for weight in weights) <= MOST_COPIED_BYTES:
-            with torch.no_grad():
-                for layer, weight in zip(layers, weights, strict=True):
-                    if weight.is_cpu and weight.dtype == torch.float32:
-                        layer.decode = _folded(layer)
-                    elif has_bfloat16_blocks(weight.device, weight.dtype):
-                        layer.decode = _stacked(layer)
+        if sum(layer.base_layer.weight.nbytes for layer in layers) <= MOST_COPIED_BYTES:
+            for siblings in _by_input(model):
+                weight = siblings[0].base_layer.weight
+                if weight.is_cpu and weight.dtype == torch.float32:
+                    _share(siblings, _folded(*_joined(siblings)))
+                elif has_bfloat16_blocks(weight.device, weight.dtype):
+                    _share(siblings, _stacked(*_joined(siblings)))
         yield
     finally:
         for layer in layers:
@@ -41,24 +43,57 @@ def head_product(weight: Tensor, dtype: torch.dtype) -> Product:
     return lambda x: (weight @ x.T).T.contiguous()  # with few rows, the faster way round
 
 
-def _folded(layer: FusedLinear) -> Product:
+def _by_input(model: Any) -> Iterator[list[FusedLinear]]:
+    for parent in model.modules():
+        groups = defaultdict(list)
+        for name, layer in parent.named_children():
+            if isinstance(layer, FusedLinear):
+                kind = layer.in_features, layer.base_layer.bias is None
+                groups[SAME_INPUT_AS.get(name, name), kind].append(layer)
+        yield from groups.values()
+
+
+def _share(siblings: list[FusedLinear], product: Product) -> None:
+    """The first to be given an input multiplies for all: a call costs more than its arithmetic."""
+    sizes = [layer.out_features for layer in siblings]
+    waiting: dict[int, tuple[Tensor, Tensor]] = {}  # an input and its output
+
+    def part(index: int, x: Tensor) -> Tensor:
+        if index not in waiting or waiting[index][0] is not x:
+            outputs = product(x).split_with_sizes(sizes, -1)
+            waiting.update(enumerate((x, output.contiguous()) for output in outputs))
+        return waiting.pop(index)[1]
+
+    for index, layer in enumerate(siblings):
+        layer.decode = partial(part, index) if len(siblings) > 1 else product
+
+
+@torch.no_grad()
+def _joined(siblings: list[FusedLinear]) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+    """W, the bias, A and the scaled B of one layer that has all their outputs."""
+    bases, adapters = [s.base_layer for s in siblings], [s.low_rank() for s in siblings]
+    weight = torch.cat([base.weight for base in bases])
+    bias = None if bases[0].bias is None else torch.cat([base.bias for base in bases])
+    down = torch.cat([down for down, _, _ in adapters])
+    up = torch.block_diag(*(up * scale for _, up, scale in adapters))
+    return weight, bias, down.to(weight), up.to(weight)
+
+
+def _folded(weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Product:
     """One product, with W + BA stored by columns."""
-    base, (down, up, scale) = layer.base_layer, layer.low_rank()
-    by_columns = base.weight.T.clone(memory_format=torch.contiguous_format)
-    weight = by_columns.addmm_(down.T, up.T, alpha=scale).T
-    return lambda x: linear(x, weight, base.bias)
+    folded = weight.T.contiguous().addmm_(down.T, up.T).T
+    return lambda x: linear(x, folded, bias)
 
 
-def _stacked(layer: FusedLinear) -> Product:
+def _stacked(weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Product:
     """W and A share a product. Folding would round small updates away in 16 bits."""
-    base, (down, up, scale) = layer.base_layer, layer.low_rank()
-    bias = None if base.bias is None else torch.cat([base.bias, base.bias.new_zeros(len(down))])
-    both = _in_blocks(torch.cat([base.weight, down.to(base.weight)]), bias)
-    sizes, up = [len(up), len(down)], up.T.to(base.weight).contiguous()
+    bias = None if bias is None else pad(bias, (0, len(down)))
+    both, raised = _in_blocks(torch.cat([weight, down]), bias), _in_blocks(up)
+    sizes = [len(up), len(down)]
 
     def product(x: Tensor) -> Tensor:
-        full, low = both(x.flatten(0, -2)).split(sizes, 1)
-        return torch.addmm(full, low, up, alpha=scale).view(*x.shape[:-1], -1)
+        full, low = both(x).split_with_sizes(sizes, -1)
+        return raised(low).add_(full)
 
     return product
 

@@ -22,19 +22,26 @@ def _code(kind: Any) -> list[object]:
 class FusedNorm(LlamaRMSNorm):
     def forward(self, hidden_states: Tensor) -> Tensor:
         x, weight = hidden_states, self.weight
-        if x.is_cpu and x.dtype == weight.dtype == torch.bfloat16 and not weight.requires_grad:
-            normed: Tensor = _Norm.apply(x, weight, self.variance_epsilon)
-            return normed
-        return super().forward(x)
+        if not (x.is_cpu and x.dtype == weight.dtype == torch.bfloat16) or weight.requires_grad:
+            return super().forward(x)
+        if not x.requires_grad:
+            return _unit(x, self.variance_epsilon)[0].mul_(weight)
+        normed: Tensor = _Norm.apply(x, weight, self.variance_epsilon)
+        return normed
+
+
+def _unit(x: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """x with a root mean square of 1, and the factor that gives it that."""
+    wide = x.float()
+    squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
+    factor = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    return wide.mul_(factor).to(x.dtype), factor
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        wide = x.float()
-        squares = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_()
-        factor = squares.div_(x.shape[-1]).add_(epsilon).rsqrt_()
-        unit = wide.mul_(factor).to(x.dtype)
+        unit, factor = _unit(x, epsilon)
         ctx.save_for_backward(unit, weight, factor.to(x.dtype))
         return unit * weight
 

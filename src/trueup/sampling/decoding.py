@@ -34,6 +34,14 @@ class Spans(NamedTuple):
     own: int
 
 
+class Places(NamedTuple):
+    """Of each pair of a row and a key head."""
+
+    stored: Tensor  # its newest token, in the flattened store
+    seat: Tensor  # among the seats of all slots and heads
+    sitting: Tensor  # for each seat, its pair; any, if it is empty
+
+
 class Decoder:
     def __init__(self, policy: Policy, store: KVStore) -> None:
         self.policy, self.store = policy, store
@@ -96,31 +104,40 @@ class Decode:
     def __init__(self, store: KVStore, table: Tensor, spans: Spans) -> None:
         self.store, self.spans = store, spans
         _, self.slots, self.prompt_lengths, own, self.seats = table.T
-        self.rows = torch.arange(spans.rows, device=store.device)
         self.newest = own - 1
         self.positions = self.prompt_lengths + self.newest
-        self.masks: dict[int | None, Tensor] = {}
+        self.masks: dict[int | None, Tensor] = {}  # by window
+        self.places: dict[int, Places] = {}  # by the number of key heads
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, how: Scoring) -> Tensor:
-        spans, kv_heads = self.spans, key.shape[1]
-        self.store.own[layer].write(self.rows, self.newest, key, value)
-        own = KV(*(t[: spans.rows, :, : spans.own] for t in self.store.own[layer]))
-        prompt = KV(*(t[: spans.slots, :, : spans.prompt] for t in self.store.prompts[layer]))
+        spans, heads = self.spans, key.shape[1]
+        places = self._places(heads)
+        for stored, new in zip(self.store.own[layer], (key, value), strict=True):
+            new = new.transpose(1, 2).reshape(-1, new.shape[3]).to(stored.dtype)
+            stored.flatten(0, 2).index_copy_(0, places.stored, new)
+        own = KV(*(t[: spans.rows, :, : spans.own].flatten(0, 1) for t in self.store.own[layer]))
+        prompts = self.store.prompts[layer]
+        prompt = KV(*(t[: spans.slots, :, : spans.prompt].flatten(0, 1) for t in prompts))
         with torch.autocast(query.device.type, enabled=False):
-            q = (query[0].float() * how.scale).transpose(0, 1).unflatten(1, (kv_heads, -1))
-            scores = torch.cat([self._by_prompt(q, prompt.keys.mT), q @ own.keys.mT], 3)
-            weights = how.capped(scores).add_(self._mask(how.window)).softmax(3)
-            weights = weights.to(own.values.dtype)
-            on_prompt, on_own = weights.split([spans.prompt, spans.own], 3)
-            output = self._by_prompt(on_prompt, prompt.values).add_(on_own @ own.values)
-        return output.flatten(1, 2)[None].to(value.dtype)
+            q = query.transpose(1, 2).reshape(len(own.keys), -1, query.shape[3]).float() * how.scale
+            scores = torch.cat([_by_prompt(q, prompt.keys.mT, places), q.bmm(own.keys.mT)], 2)
+            scores = how.capped(scores).view(spans.rows, -1, scores.shape[2])
+            weights = scores.add_(self._mask(how.window)).softmax(2).to(own.values.dtype)
+            weights = weights.view(*q.shape[:2], -1)
+            on_prompt, on_own = weights.split_with_sizes([spans.prompt, spans.own], 2)
+            output = _by_prompt(on_prompt, prompt.values, places).add_(on_own.bmm(own.values))
+        return output.view(1, spans.rows, query.shape[1], -1).to(value.dtype)
 
-    def _by_prompt(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """Row i of x [rows, heads, group, a] times its slot's matrices [slots, heads, a, b]."""
-        seated = x.new_zeros(self.spans.slots, x.shape[1], self.spans.seats, *x.shape[2:])
-        seated[self.slots, :, self.seats] = x
-        product = (seated.flatten(2, 3) @ matrices).unflatten(2, (self.spans.seats, -1))
-        return product[self.slots, :, self.seats]
+    def _places(self, heads: int) -> Places:
+        if heads not in self.places:
+            spans, device = self.spans, self.store.device
+            pairs = torch.arange(spans.rows * heads, device=device)
+            row, head = pairs // heads, pairs % heads
+            seat = (self.slots[row] * heads + head) * spans.seats + self.seats[row]
+            sitting = pairs.new_zeros(spans.slots * heads * spans.seats).scatter_(0, seat, pairs)
+            stored = pairs * self.store.own_tokens + self.newest[row]
+            self.places[heads] = Places(stored, seat, sitting)
+        return self.places[heads]
 
     def _mask(self, window: int | None) -> Tensor:
         if window not in self.masks:
@@ -131,5 +148,11 @@ class Decode:
             )
             visible = (distance >= 0) & (distance < (window or torch.inf))
             visible[:, : self.spans.prompt] &= in_prompt < self.prompt_lengths[:, None]
-            self.masks[window] = additive_mask(visible, torch.float32)[:, None, None]
+            self.masks[window] = additive_mask(visible, torch.float32)[:, None]
         return self.masks[window]
+
+
+def _by_prompt(x: Tensor, matrices: Tensor, places: Places) -> Tensor:
+    """Each of x [rows * heads, group, a] times its own of `matrices` [slots * heads, a, b]."""
+    seated = x.index_select(0, places.sitting).view(len(matrices), -1, x.shape[2])
+    return seated.bmm(matrices).view(-1, x.shape[1], matrices.shape[2]).index_select(0, places.seat)
