@@ -1,6 +1,7 @@
 """Times trueup, TRL and LLaMA-Factory in turn on the same workloads, in the fastest dtype."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,8 @@ from transformers import AutoConfig, AutoTokenizer
 from trueup.device import fastest_dtype, pick_device
 
 TARGETS = {"sft": 3, "dpo": 4, "grpo": 6}  # times TRL, for the default model under LoRA
+RATE_TRIALS = 8  # a shared machine is slow for seconds at a time
+ENVIRONMENT = dict(os.environ)  # before trueup adds to it: the peers run as their users run them
 
 
 def count_work(job):
@@ -39,7 +42,8 @@ def measure(python, side, job, tokens):
     with tempfile.TemporaryDirectory() as scratch:
         job = replace(job, scratch=scratch, compile=side == "compiled")
         script = Path(__file__).with_name(f"run_{'trueup' if job.compile else side}.py")
-        finished = subprocess.run([python, script, job.argument()], capture_output=True, text=True)
+        command = [python, script, job.argument()]
+        finished = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT)
         if finished.returncode:
             sys.exit(f"{script.name} failed:\n{finished.stderr[-4000:]}")
         result = job.result()
@@ -96,7 +100,7 @@ def main():
     parser.add_argument("--micro-batch", type=int, default=1, help="the peers'; 1 suits a CPU")
     options = parser.parse_args()
     dtype = fastest_dtype(device := pick_device())
-    peak_rate = matrix_rate(device, getattr(torch, dtype))
+    peak_rate = max(matrix_rate(device, getattr(torch, dtype)) for _ in range(RATE_TRIALS))
     print(f"{options.model}, {dtype} on {device}: matrix products at {peak_rate / 1e9:.0f} GFLOP/s")
     print(f"{'':19} tokens/s  x TRL  host GB  matrix rate  other (s)")
     sides = {
