@@ -5,7 +5,6 @@ import json
 import random
 import re
 import shutil
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from trueup import UserError, learner
 from trueup.config import load_config
 from trueup.config.deepspeed import with_deepspeed_file
 from trueup.methods.sft import Sft
-from trueup.model import fused_lora
+from trueup.model import few_rows
 from trueup.model.segments import SegmentLayout
 from trueup.optimizer import Optimizer
 from trueup.preflight import stages
@@ -111,13 +110,8 @@ def keep_only_the_last_gradient(monkeypatch):
 
 
 def sample_from_the_first_weights(monkeypatch):
-    low_rank = fused_lora.FusedLinear.low_rank
-
-    def without_lora(self):
-        down, up, scale = low_rank(self)
-        return down, up, scale * (sys._getframe(1).f_code.co_name != "_folded")
-
-    monkeypatch.setattr(fused_lora.FusedLinear, "low_rank", without_lora)
+    folded = few_rows._folded
+    monkeypatch.setattr(few_rows, "_folded", lambda w, bias, a, b: folded(w, bias, a, 0 * b))
 
 
 def save_the_first_weights(monkeypatch):
