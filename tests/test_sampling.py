@@ -1,4 +1,5 @@
 import json
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import tiny
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from transformers import Qwen2Tokenizer
 
 from trueup import UserError
 from trueup.job import Job
@@ -181,3 +183,10 @@ def test_the_sampler_follows_a_stack_of_adapters_as_it_trains(train, adapter):
     result = train("grpo", model=adapter, lora={"rank": 2}, train__steps=3, train__lr=0.05)
     assert min(line["grad_norm"] for line in result.metrics) > 0
     assert max(line["sampler/logprob_gap"] for line in result.metrics) < 1e-4
+
+
+def test_a_prompt_of_which_the_tokenizer_keeps_nothing_is_refused(train, model, tmp_path):
+    folder = shutil.copytree(model, tmp_path / "model", ignore=shutil.ignore_patterns("*.jinja"))
+    Qwen2Tokenizer({"<|endoftext|>": 0, "a": 1}, []).save_pretrained(folder)
+    with pytest.raises(UserError, match="makes no token of its prompt"):
+        train("grpo", model=str(folder), data__train=[{"prompt": "bbb"}] * 4)

@@ -57,6 +57,8 @@ def _prompt_group(row: Row, template: Template) -> Group:
         ids = template.plain_prompt(row.prompt)
     else:
         ids = template.chat_prompt(as_messages(row.prompt, "user"), row.tools)
+    if not ids:
+        raise BadRow("the model's tokenizer makes no token of its prompt")
     if template.opens_reasoning(ids):
         row.columns[OPENS_REASONING] = True
     return Group(ids, [], row)
