@@ -6,14 +6,14 @@ import random
 import sys
 import tempfile
 from dataclasses import dataclass
+from string import ascii_letters
 
 import torch
 import workloads as w
 from matrix_rate import clock, matrix_rate, operations
 from memory_estimate import afresh, by_chance
 from peft import LoraConfig, get_peft_model
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
 import trueup
 from trueup.device import pick_device
@@ -52,9 +52,9 @@ def save_model(sizes):
     )
     with pick_device():
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(sizes.model)
-    core = Tokenizer(models.WordLevel({f"w{n}": n for n in range(sizes.vocabulary)}, "w1"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="w0").save_pretrained(sizes.model)
+    names = ["<|endoftext|>", *ascii_letters]  # with no merges, each letter is a token
+    names += [f"w{n}" for n in range(len(names), sizes.vocabulary)]
+    Qwen2Tokenizer({name: n for n, name in enumerate(names)}, []).save_pretrained(sizes.model)
 
 
 def sequences(sizes, count, shortest, longest):
@@ -159,7 +159,7 @@ def prompts(sizes):
 
 
 def our_sampling(sizes):
-    rows = [{"prompt": " ".join(f"w{n}" for n in ids)} for ids in prompts(sizes)]
+    rows = [{"prompt": "".join(ascii_letters[n % 52] for n in ids)} for ids in prompts(sizes)]
     rollout = {"samples": SAMPLES, "max_new_tokens": sizes.new_tokens}
     plan = {"steps": 2, "batch_size": len(rows), "compile": True}
     with tempfile.TemporaryDirectory() as output:
