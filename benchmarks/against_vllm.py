@@ -14,19 +14,19 @@ import trueup
 from trueup.config.sections import Rollout
 
 REQUIRED_RATIO = 1.5  # on a CPU
+TIMED_STEPS = 3
 
 
-def sampling_rate(data, engine):
-    """Generated tokens a second, in the second step of the speed workload."""
+def sampling_rate(options, engine):
+    """Generated tokens a second: the median over the speed workload's steps after the first."""
     with tempfile.TemporaryDirectory() as scratch:
-        config = configure(w.Job("grpo", data, "bfloat16", scratch)).replace(engine)
-        step = trueup.train(config).metrics[1]
-    return generated(step, config) / step["timing/gen"]
+        config = configure(w.Job("grpo", options.data, "auto", scratch))
+        steps = trueup.train(config.replace(engine | {"train.steps": 1 + TIMED_STEPS})).metrics
+    return median(generated(step, config) / step["timing/gen"] for step in steps[1:])
 
 
 def speed(options, served):
-    runs = [[sampling_rate(options.data, e) for e in ({}, served)] for _ in range(options.runs)]
-    ours, theirs = map(median, zip(*runs, strict=True))
+    ours, theirs = (sampling_rate(options, engine) for engine in ({}, served))
     print(f"built in: {ours:.0f} tokens/s; vLLM: {theirs:.0f}; ratio {ours / theirs:.2f}")
     return ours >= REQUIRED_RATIO * theirs
 
@@ -34,7 +34,7 @@ def speed(options, served):
 def learning(options, served):
     with tempfile.TemporaryDirectory() as output:
         train = {"steps": 40, "batch_size": 4, "lr": 2e-4, "schedule": "linear"}
-        settings = {"output": output, "dtype": "bfloat16", "lora": not options.full}
+        settings = {"output": output, "lora": not options.full}
         train["lr"] /= 10 if options.full else 1
         config = trueup.Config(**sums_task(options.data), **settings, eval=SAMPLED, train=train)
         steps = trueup.train(config.replace(served)).metrics
@@ -50,7 +50,6 @@ def main():
     parser.add_argument("part", choices=["speed", "learning"])
     parser.add_argument("data", type=Path, help="holds grpo.jsonl and the sums")
     parser.add_argument("server", help="its address; if it does not suit, its command is printed")
-    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--full", action="store_true", help="learn with no LoRA")
     options = parser.parse_args()
     served = {"rollout.engine": "vllm", "rollout.servers": Rollout(servers=options.server).servers}
