@@ -94,6 +94,7 @@ def main():
     parser.add_argument("--llamafactory", help="the Python of LLaMA-Factory's environment")
     parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=TARGETS)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="in place of each workload's own; at least 2")
     parser.add_argument("--model", default=w.MODEL)
     parser.add_argument("--full", action="store_true", help="no LoRA")
     parser.add_argument("--compile", choices=["no", "yes", "both"], default="both")
@@ -112,7 +113,7 @@ def main():
     sides, missed = {side: python for side, python in sides.items() if python}, []
     for workload in options.workloads:
         job = w.Job(workload, options.data, dtype, "", options.model, not options.full)
-        job.micro_batch = options.micro_batch
+        job.micro_batch, job.steps = options.micro_batch, options.steps or job.steps
         missed += misses(workload, compare(job, sides, options.runs, peak_rate))
     if missed and options.model == w.MODEL and not options.full:
         sys.exit("\n".join(missed))

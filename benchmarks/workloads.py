@@ -30,6 +30,10 @@ class Job:
     lora: bool = True
     micro_batch: int = 1  # the peers'
     compile: bool = False  # trueup's
+    steps: int = 0
+
+    def __post_init__(self):
+        self.steps = self.steps or STEPS[self.workload]
 
     @classmethod
     def from_arguments(cls):
@@ -37,10 +41,6 @@ class Job:
 
     def argument(self):
         return json.dumps(asdict(self))
-
-    @property
-    def steps(self):
-        return STEPS[self.workload]
 
     @property
     def batch_size(self):

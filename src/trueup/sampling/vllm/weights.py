@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock, Timeout
+from transformers.utils.logging import set_tqdm_hook
 
 from trueup.errors import UserError
 from trueup.model.lora import merge
@@ -60,4 +61,9 @@ def save_merged(twin: Twin, folder: Path) -> None:
             "rollout.engine vllm keeps this model's embedding and head tied, and the adapter "
             "changes them apart. Leave them out of lora.targets, or set rollout.engine=builtin."
         )
-    save_weights(model, folder)
+    # Or a progress bar would stand between every two lines of the run's log.
+    hook = set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    try:
+        save_weights(model, folder)
+    finally:
+        set_tqdm_hook(hook)
