@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
 
 import naive
@@ -87,6 +88,24 @@ def test_layers_that_share_a_product_each_answer_their_own_input(dtype, bias):
     with ready_to_decode(layers):
         found = [layers[name](given) for name, given in calls]
     torch.testing.assert_close(found, expected, rtol=0, atol=8 * torch.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("around", [nullcontext, ready_to_decode])
+@pytest.mark.parametrize("bias", [False, True])
+@torch.no_grad()
+def test_an_update_below_the_last_digit_still_moves_the_output(around, bias):
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleDict({"o_proj": torch.nn.Linear(64, 256, bias)}).bfloat16()
+    fuse_layers(inject_adapter_in_model(LoraConfig(r=4, target_modules=["o_proj"]), layers))
+    layer, x = layers["o_proj"], torch.randn(1024, 64).bfloat16()
+    with around(layers):
+        before = layer(x)
+    layer.lora_B["default"].weight.normal_(std=3e-5)
+    with around(layers):
+        moved = (layer(x) - before).float()
+    down, up, scale = layer.low_rank()
+    exact = scale * x.float() @ down.float().T @ up.float().T
+    assert (moved * exact).sum() / exact.square().sum() == pytest.approx(1, abs=0.05)
 
 
 def test_a_model_that_attends_twice_a_layer_is_sampled_through_its_own_cache(train, family, capsys):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
 from trueup.device import has_bfloat16_blocks
 from trueup.model.fused_lora import FusedLinear
@@ -86,16 +86,9 @@ def _folded(weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Pr
 
 
 def _stacked(weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor) -> Product:
-    """W and A share a product. Folding would round small updates away in 16 bits."""
-    bias = None if bias is None else pad(bias, (0, len(down)))
-    both, raised = _in_blocks(torch.cat([weight, down]), bias), _in_blocks(up)
-    sizes = [len(up), len(down)]
-
-    def product(x: Tensor) -> Tensor:
-        full, low = both(x).split_with_sizes(sizes, -1)
-        return raised(low).add_(full)
-
-    return product
+    """W and B share a product, so the sum is rounded once. Folding would lose small updates."""
+    lowered, both = _in_blocks(down), _in_blocks(torch.cat([weight, up], 1), bias)
+    return lambda x: both(torch.cat([x, lowered(x)], -1))
 
 
 def _in_blocks(weight: Tensor, bias: Tensor | None = None) -> Product:

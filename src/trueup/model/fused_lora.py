@@ -52,14 +52,16 @@ def _product(
 ) -> tuple[Tensor, Tensor]:
     """x W' + scale (x A') B', and x A'.
 
-    Folding BA into W would be cheaper still, but in 16 bits it rounds small updates away.
+    The small part comes first, so that the sum is rounded once. Added to a 16-bit product that is
+    already rounded, or folded into W, an update under half its last digit is lost every time.
     """
     low = nn.functional.linear(x, a.to(x.dtype))
-    return nn.functional.linear(x, weight, bias).addmm_(low, b.to(x.dtype).T, alpha=scale), low
+    out = torch.mm(low, b.to(x.dtype).T).addmm_(x, weight.T, beta=scale)
+    return (out if bias is None else out.add_(bias)), low
 
 
 class _LoraProduct(torch.autograd.Function):
-    """Accumulates the low-rank part into the full one in the backward pass too."""
+    """Sums the two parts in place in the backward pass too."""
 
     @staticmethod
     def forward(
@@ -75,7 +77,7 @@ class _LoraProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
         grad_low = torch.mm(grad, b).mul_(ctx.scale)
-        grad_x = torch.mm(grad, weight).addmm_(grad_low, a) if ctx.needs_input_grad[0] else None
+        grad_x = torch.mm(grad_low, a).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
         # Transposing the narrow side is the faster way round.
         grad_a, grad_b = torch.mm(grad_low.T, x), torch.mm((low * ctx.scale).T, grad).T
         return grad_x, None, None, grad_a, grad_b, None
