@@ -20,7 +20,7 @@ TIMED_STEPS = 3
 def sampling_rate(options, engine):
     """Generated tokens a second: the median over the speed workload's steps after the first."""
     with tempfile.TemporaryDirectory() as scratch:
-        config = configure(w.Job("grpo", options.data, "auto", scratch))
+        config = configure(w.Job("grpo", options.data, "auto", scratch, lora=not options.full))
         steps = trueup.train(config.replace(engine | {"train.steps": 1 + TIMED_STEPS})).metrics
     return median(generated(step, config) / step["timing/gen"] for step in steps[1:])
 
@@ -50,7 +50,7 @@ def main():
     parser.add_argument("part", choices=["speed", "learning"])
     parser.add_argument("data", type=Path, help="holds grpo.jsonl and the sums")
     parser.add_argument("server", help="its address; if it does not suit, its command is printed")
-    parser.add_argument("--full", action="store_true", help="learn with no LoRA")
+    parser.add_argument("--full", action="store_true", help="no LoRA")
     options = parser.parse_args()
     served = {"rollout.engine": "vllm", "rollout.servers": Rollout(servers=options.server).servers}
     if not {"speed": speed, "learning": learning}[options.part](options, served):
