@@ -5,7 +5,7 @@ import workloads as w
 import trueup
 
 
-def configure(job):
+def configure(job, rows=None):
     settings = {}
     if job.workload == "grpo":
         rollout = {"samples": w.GRPO_SAMPLES, "max_new_tokens": w.GRPO_NEW_TOKENS}
@@ -17,7 +17,7 @@ def configure(job):
         output=f"{job.scratch}/run",
         dtype=job.dtype,
         lora=job.lora and {"rank": w.LORA_RANK, "alpha": w.LORA_ALPHA},
-        data={"train": job.rows(), "shuffle": False},
+        data={"train": rows or job.rows(), "shuffle": False},
         train=train,
         **settings,
     )

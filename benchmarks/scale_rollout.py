@@ -17,10 +17,10 @@ FACTOR, KV_GB = 10, 1.0
 def one_step(case):
     data, factor = case
     with tempfile.TemporaryDirectory() as scratch:
-        config = configure(job := w.Job("grpo", data, "auto", scratch))
-        changes = {"train.steps": 1, "train.batch_size": factor * job.batch_size}
+        job = w.Job("grpo", data, "auto", scratch, steps=1)
         rows = job.rows()[: job.batch_size] * factor
-        config = config.replace(changes | {"rollout.kv_memory_gb": KV_GB, "data.train": rows})
+        changes = {"train.batch_size": len(rows), "rollout.kv_memory_gb": KV_GB}
+        config = configure(job, rows).replace(changes)
         (step,) = trueup.train(config).metrics
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     return step["timing/all"], generated(step, config), peak
