@@ -8,6 +8,14 @@ from pathlib import Path
 
 import workloads as w
 from peers import StepTimer, trainer_settings
+from transformers import TrainerCallback
+
+
+class InFloat32(TrainerCallback):
+    """It leaves frozen weights as they were saved, in bfloat16, which is slow on some CPUs."""
+
+    def on_init_end(self, *_, model, **__):
+        model.float()
 
 
 def write_dataset(job):
@@ -39,7 +47,8 @@ def main(job):
         "disable_shuffling": True,
         "disable_gradient_checkpointing": True,
     }
-    run_exp(settings | (lora if job.lora else {}), callbacks=[timer])
+    callbacks = [timer, InFloat32()] if job.dtype == "float32" else [timer]
+    run_exp(settings | (lora if job.lora else {}), callbacks=callbacks)
     job.report(timer.seconds)
 
 
