@@ -114,6 +114,16 @@ def test_an_adapter_that_vllm_cannot_load_is_merged(train, serve, family, tmp_pa
     assert gap(train("grpo", model=start, lora=lora, **on(server), **MOVING)) < 1e-5
 
 
+@pytest.mark.parametrize(
+    ("device", "lora", "warns"), [("cpu", None, True), ("cpu", True, False), ("cuda", None, False)]
+)
+def test_a_tied_head_that_is_never_reloaded_is_named(train, serve, capsys, device, lora, warns):
+    server = serve()
+    server.device = device
+    train("grpo", lora=lora, **on(server))
+    assert capsys.readouterr().err.count("never reloads a head") == warns
+
+
 @pytest.mark.slow
 def test_an_adapter_that_would_untie_the_head_is_refused(train, serve):
     with pytest.raises(UserError, match="embedding and head tied"):

@@ -37,6 +37,7 @@ def parse(command):
 
 class TinyVllm(ThreadingHTTPServer):
     request_queue_size = 256
+    device = "cuda"  # the one that it reports
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -70,6 +71,7 @@ class TinyVllm(ThreadingHTTPServer):
             lora = {"max_lora_rank": flags.max_lora_rank}
             lora["target_modules"] = flags.lora_target_modules
             config = {"model_config": model, "lora_config": lora if flags.enable_lora else None}
+            config["device_config"] = {"device_type": self.device}
             variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": can_update}
             return {"vllm_config": config, "vllm_env": variables}
         if path == "/weight_info":

@@ -12,7 +12,7 @@ import torch
 from trueup.config import Config
 from trueup.config.problems import Problems
 from trueup.device import CPU
-from trueup.errors import UserError, note
+from trueup.errors import UserError, note, warn
 from trueup.legacy import ORIGIN
 from trueup.legacy.cache import entry_for, filled
 from trueup.model.load import empty_model, load_base
@@ -43,6 +43,7 @@ class Needs:
     dtype: str
     length: int  # of the longest prompt with its completion
     rank: int | None  # of the adapter that the servers get; None: they get whole weights
+    training: bool
 
     @classmethod
     def of(cls, source: ModelSource, config: Config, length: int, training: bool) -> "Needs":
@@ -55,7 +56,7 @@ class Needs:
         rank = sum(max([a.r, *a.rank_pattern.values()]) for a in adapters)
         is_plain = adapters and not source.adapter_extras and all(map(_is_plain, adapters))
         fitting = next((n for n in RANKS if n >= rank), None)
-        return cls(source, config.dtype, length, fitting if is_plain else None)
+        return cls(source, config.dtype, length, fitting if is_plain else None, training)
 
     @property
     def model(self) -> str:
@@ -131,6 +132,13 @@ class Needs:
             ),
         }
         if not self.rank:
+            is_tied = getattr(self.source.config, "tie_word_embeddings", False)
+            if self.training and is_tied and settings["device_config"]["device_type"] == "cpu":
+                warn(
+                    f"{server.url} runs on a CPU, where vLLM never reloads a head that is tied to "
+                    "the embedding. If the embedding trains, sampler/logprob_gap will be above "
+                    "zero. To sample from exact weights, set lora=true or rollout.engine=builtin."
+                )
             return faults
         faults["holds the weights of an earlier job"] = weights.startswith(OURS)
         updates = variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"]
