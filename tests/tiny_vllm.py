@@ -71,7 +71,7 @@ class TinyVllm(ThreadingHTTPServer):
             lora = {"max_lora_rank": flags.max_lora_rank}
             lora["target_modules"] = flags.lora_target_modules
             config = {"model_config": model, "lora_config": lora if flags.enable_lora else None}
-            config["device_config"] = {"device_type": self.device}
+            config["device_config"] = {"device": self.device}
             variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": can_update}
             return {"vllm_config": config, "vllm_env": variables}
         if path == "/weight_info":

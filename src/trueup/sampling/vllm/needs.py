@@ -133,7 +133,7 @@ class Needs:
         }
         if not self.rank:
             is_tied = getattr(self.source.config, "tie_word_embeddings", False)
-            if self.training and is_tied and settings["device_config"]["device_type"] == "cpu":
+            if self.training and is_tied and settings["device_config"].get("device") == "cpu":
                 warn(
                     f"{server.url} runs on a CPU, where vLLM never reloads a head that is tied to "
                     "the embedding. If the embedding trains, sampler/logprob_gap will be above "
