@@ -26,7 +26,7 @@ def main():
             output=f"{folder}/sft",
             vision={"processor": ONE_TILE},
             data={"train": rows(range(48)), "eval": rows(range(1000, 1016))},
-            train={"batch_size": 8, "lr": 5e-4},
+            train={"batch_size": 8, "lr": 5e-4, "epochs": 3},
             rollout={"max_new_tokens": 16},
             **shared,
         )
@@ -37,7 +37,7 @@ def main():
             output=f"{folder}/grpo",
             data={"train": rows(range(2000, 2003))},
             train={"steps": 3, "batch_size": 4},
-            rollout={"max_new_tokens": 8, "temperature": 1.5},
+            rollout={"max_new_tokens": 8, "temperature": 2},
             **shared,
         )
         gap = max(step["sampler/logprob_gap"] for step in trueup.train(grpo).metrics)
