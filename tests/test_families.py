@@ -122,14 +122,20 @@ def test_experts_are_named_as_published_and_keep_training(train, family, targets
 @pytest.mark.parametrize("lora", [None, True])
 @families("deepseek_v2", "gemma2")
 def test_bfloat16(train, family, name, lora, tmp_path):
-    start = tiny.make_adapter(tmp_path, family(name), dropout=0) if lora else family(name)
+    start = family(name)
+    if any("expert" in key for key in tiny.FAMILIES[name]):
+        # Rounding sends a few tokens to other experts, by chance, unless each goes to all.
+        start = tiny.make_model(tmp_path / name, name, num_experts_per_tok=4)
+    start = tiny.make_adapter(tmp_path / "adapter", start, dropout=0) if lora else start
     result, stock = train("grpo", model=start, dtype="bfloat16", **SGD), naive.load(start)
     expected = naive.gradient(stock, naive.grpo_loss(stock, rollouts(result)))
     with torch.autocast("cpu", torch.bfloat16):
         rounded = naive.gradient(stock, naive.grpo_loss(stock, rollouts(result)))
     moved = naive.weights(stock) - naive.weights(naive.load(result.model))
-    assert naive.relative_error(moved, expected) < 3 * naive.relative_error(rounded, expected)
-    assert moved @ expected / expected.square().sum() == pytest.approx(1, abs=0.03)
+    noise = naive.relative_error(rounded, expected)
+    assert naive.relative_error(moved, expected) < 3 * noise
+    slack = noise if name == "qwen3_next" else 0.03  # rounding shrinks the stock one's too
+    assert moved @ expected / expected.square().sum() == pytest.approx(1, abs=slack)
     assert path_of(result) == ("stock" if name in ("phi", "mamba") else "packed")
 
 
