@@ -498,3 +498,46 @@ def test_a_date_is_trained_as_a_date(shown):
 def test_of_two_closing_tokens_the_models_own_stop_ends_the_turn():
     tokenizer = tiny.make_tokenizer(tiny.CHATML.replace("<|im_end|>", "<|im_end|></s>"))
     assert Template(tokenizer, {tiny.EOS}, True).stop_ids == {tiny.EOS}
+
+
+ALPACA = {"instruction": "Add.", "input": "2 and 3", "output": "5"}
+PASSAGE = {"context": "He did."}
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "template", "cause"),
+    [
+        ("sft", ALPACA, "Do: {instruction}", "not see the column input.*input=null"),
+        ("sft", QA | PASSAGE, "Read: {context}", "not see the column question"),
+        ("dpo", pair("Who?") | PASSAGE, "Read: {context}", "not see the column prompt"),
+        ("sft", {"messages": chat("Who?", "b")} | PASSAGE, "{context}", "replace the user's turn"),
+        ("sft", ALPACA, "{prompt} Response: {output}", "its answer, through {output}"),
+        ("grpo", {"problem": "a", "Solution": "4"}, "{prompt} {solution}", "its answer"),
+        ("dpo", pair("a"), "{prompt} {chosen}", "its answer"),
+    ],
+)
+def test_a_prompt_template_hides_no_question_and_shows_no_answer(
+    shown, method, row, template, cause
+):
+    with pytest.raises(UserError, match=cause):
+        shown([row], method, data__prompt_template=template)
+
+
+def test_a_prompt_template_may_show_a_reply_that_is_to_be_judged(shown):
+    row, template = QA | {"response": "Al"}, {"data__prompt_template": "{Question} {response}"}
+    meant = [{"prompt": "Who? Al", "answer": "Bob"}]
+    assert shown([row], "grpo", **template) == shown(meant, "grpo")
+    assert shown([row], data__columns={"completion": "answer"}, **template) == shown(meant)
+
+
+@pytest.mark.parametrize(
+    ("row", "lost"),
+    [
+        ({"messages": chat("a", "b")}, "context"),
+        (QA | {"choices": ["Al", "Cy"]}, "choices"),
+        (QA | {"Question": "Why?"}, "Question"),
+    ],
+)
+def test_a_named_input_hides_no_part_of_the_question(shown, capsys, row, lost):
+    shown([row | PASSAGE], data__columns={"input": "context"})
+    assert re.search(f"warning: .* column {lost} is not shown", capsys.readouterr().err)

@@ -1,6 +1,7 @@
 """Finds our columns among a record's own, and fills `data.prompt_template` from them."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -166,6 +167,19 @@ def check_prompt_template(settings: Data) -> None:
                 f"data.prompt_template would show the model its {ours}, through {{{names[key]}}}. "
                 f"For that text itself, write {{{{{names[key]}}}}}."
             )
+
+
+def refuse_a_shown_answer(record: dict[str, Any], settings: Data, wanted: Iterable[str]) -> None:
+    """The first of the `wanted` columns that the record has is what the model should write."""
+    if not (names := {name.lower(): name for name in placeholders(settings)}):
+        return
+    keys = column_keys(record, settings)
+    ours = next((name for name in wanted if name in keys), None)
+    if ours and (name := names.get(keys[ours].lower())):
+        raise BadRow(
+            f"data.prompt_template would show the model its answer, through {{{name}}}. If that "
+            f"column is not the answer, set data.columns.{ours} to another, or to null"
+        )
 
 
 def fill(template: str, record: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from trueup.batch.records import Completion, Content, Group, Row, as_ids, common_prefix
 from trueup.config import Config
-from trueup.data.columns import holds_a_table, our_columns
+from trueup.data.columns import holds_a_table, our_columns, refuse_a_shown_answer
 from trueup.data.formats.text import GOES_ON
 from trueup.data.messages import as_messages, ends_with_prefill, joined
 from trueup.data.preferences import read_preferences
@@ -47,6 +47,10 @@ def _read_rows(origin: str, record: Any, config: Config, has_template: bool) -> 
         raise BadRow(
             f"it is already tokens, which {FOR_REPLIES} can train on, but not {config.method}"
         )
+    if not config.is_rl:
+        refuse_a_shown_answer(record, config.data, ("chosen", "completion"))
+    elif config.has_rewards:
+        refuse_a_shown_answer(record, config.data, ("answer", "completion"))
     if config.rows in ("rankings", "labelled"):
         return read_preferences(origin, record, ours, config, has_template)
     has_prompt = ours.keys() & {"messages", "prompt", "input"} or config.data.prompt_template

@@ -171,6 +171,8 @@ def _prompt_and_reply(
         if last is None:
             raise BadRow("there is no user turn for data.prompt_template")
         filled = fill(template, record | {"prompt": prompt[last]["content"]})
+        if prompt[last]["content"].strip() not in filled:
+            raise BadRow("data.prompt_template would replace the user's turn. Add {prompt} to it")
         prompt[last] = prompt[last] | {"content": filled}
     if isinstance(prompt, str) and not prompt.strip():
         raise BadRow("the prompt is empty")

@@ -12,7 +12,7 @@ from trueup.data.groups import is_plain
 from trueup.data.messages import KNOWN_KEYS
 from trueup.data.rows import BORDERS, TRAINING_MASKS, TokenRow, is_finished, read_prompt
 from trueup.data.template import Template
-from trueup.data.values import LABELS, BadRow, is_blank, texts_in
+from trueup.data.values import LABELS, BadRow, fold_keys, is_blank, texts_in
 from trueup.methods import FOR_LABELS
 
 # Without one of these, the reply would answer another question.
@@ -47,15 +47,19 @@ def unread_columns(
         return
     if config.environment and config.is_rl:  # its `reset` gets them all
         return
-    keys = {ours: key.strip().lower() for ours, key in column_keys(record, settings).items()}
-    read = {keys[ours] for ours in _read(record, rows, template, config) if ours in keys}
-    read |= {name.lower() for name in placeholders(settings)} | {GOES_ON}
+    spelled = column_keys(record, settings)
+    keys = {ours: key.strip().lower() for ours, key in spelled.items()}
+    read = {spelled[ours] for ours in _read(record, rows, template, config) if ours in keys}
+    read |= {*placeholders(settings), GOES_ON}
     if isinstance(row, TokenRow):
         read |= {"attention_mask", *TRAINING_MASKS, *BORDERS}
+    cells = opened(row.record if row.images else record, settings)
+    own_keys = fold_keys({key: key for key in cells})  # two may differ only in their case
+    read = {key if key in cells else own_keys.get(key.lower(), key) for key in read}
     shown = ""
-    for key, cell in opened(row.record if row.images else record, settings).items():
+    for key, cell in cells.items():
         name = str(key).strip().lower()
-        if name in read or is_blank(cell) or (isinstance(cell, list | dict) and not cell):
+        if key in read or is_blank(cell) or (isinstance(cell, list | dict) and not cell):
             continue
         shown = shown or "\n".join(texts_in([[r.prompt, r.reply, r.worse_replies] for r in rows]))
         if name == keys.get("system") and str(cell).strip() in shown:
@@ -71,7 +75,9 @@ def unread_columns(
         is_for_rewards = (config.is_rl or config.has_rewards) and not OF_THE_QUESTION.fullmatch(
             name
         )
-        is_meant = "input" in settings.columns or isinstance(row, TokenRow) or is_for_rewards
+        is_input = name == keys.get("input") or OF_THE_QUESTION.fullmatch(name)
+        is_settled = "input" in settings.columns and not (settings.columns["input"] and is_input)
+        is_meant = is_settled or isinstance(row, TokenRow) or is_for_rewards
         yield str(key), is_text and not (is_repeated or is_meant or _is_ruled_out(name, config))
 
 
@@ -95,7 +101,11 @@ def _read(record: dict[str, Any], rows: list[Row], template: Template, config: C
     if not row.prompt:
         return {"text"}
     read = {"history", "tools", "chat_template_kwargs"}
-    read |= {"messages"} if "messages" in ours else {"prompt", "input"}
+    placed = {name.lower() for name in placeholders(config.data)}
+    if "messages" in ours:
+        read.add("messages")
+    elif not placed or "prompt" in placed or isinstance(ours.get("prompt"), list):
+        read |= {"prompt", "input"}
     read |= {"images"} if template.processor else set()
     if template.renderer.takes("documents"):
         read.add("documents")
@@ -166,11 +176,12 @@ def _refuse_a_guess(
     is_passage = name == "text" and "input" not in keys
     if row.prompt and (OF_THE_QUESTION.fullmatch(name) or is_passage):
         place = "Place it with data.prompt_template"
-        if "messages" not in keys and "input" not in keys:
+        if not (keys.keys() & {"messages", "input"} or config.data.prompt_template):
             place = f"Set data.columns.input={key} to put it after the prompt"
+        kept = keys.get("input", name)
         raise BadRow(
             f"the model would not see the column {key}. {place}, or set "
-            f"data.columns.input={keys.get('input', 'null')} to leave it out"
+            f"data.columns.input={'null' if kept == name else kept} to leave it out"
         )
 
 
