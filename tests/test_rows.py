@@ -541,3 +541,63 @@ def test_a_prompt_template_may_show_a_reply_that_is_to_be_judged(shown):
 def test_a_named_input_hides_no_part_of_the_question(shown, capsys, row, lost):
     shown([row | PASSAGE], data__columns={"input": "context"})
     assert re.search(f"warning: .* column {lost} is not shown", capsys.readouterr().err)
+
+
+def ending(turn):
+    return [{"messages": [*chat("a"), turn]}]
+
+
+@pytest.mark.parametrize(
+    "result", [[{"text": "A hit", "url": "b"}], [{"value": 3}], [1, 2], ["a", "b"], [], {"t": 3}]
+)
+def test_a_tools_result_that_is_data_is_shown_as_json(shown, result):
+    turns = [calling(call("f")), {"role": "tool", "content": result}, chat("", "b")[1]]
+    (text,) = shown([{"messages": chat("a") + turns}])
+    assert f"tool\n{json.dumps(result)}<|im_end|>" in text
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"function": {"name": "f"}, "arguments": {"x": 1}},
+        {"name": "f", "arguments": json.dumps('{"x": 1}')},
+    ],
+)
+def test_a_calls_arguments_are_found_and_encoded_once(shown, given):
+    assert shown(ending(calling(given))) == shown(ending(calling(call("f", x=1))))
+
+
+@pytest.mark.parametrize(
+    ("turn", "cause"),
+    [
+        ({"content": [{"text": "Paris", "label": "LOC"}]}, "no type, and the keys text, label"),
+        ({"content": [{"type": "text", "text": "b", "train": False}]}, "marked as untrained"),
+        ({"content": [{"type": "image", "text": "b"}]}, "both a text and an image"),
+        ({"content": "b", "value": "c"}, "both a content and a value"),
+    ],
+)
+def test_a_message_loses_no_part(shown, turn, cause):
+    with pytest.raises(UserError, match=cause):
+        shown(ending({"role": "assistant"} | turn))
+
+
+def test_two_messages_in_one_object_are_refused(shown):
+    line = json.dumps({"messages": [SYSTEM, *chat("a", "b")]}).replace("}, {", ", ", 1)
+    with pytest.raises(UserError, match="line 1: an object has the key 'role' twice"):
+        shown(("a.jsonl", line))
+
+
+@pytest.mark.parametrize(
+    ("cell", "meant"),
+    [
+        ('[{"Role": "Assistant", "Content": "b"}]', "b"),
+        ('[{"role": "model", "content": "b"}]', "b"),
+        ('{"from": "gpt", "value": "b"}', "b"),
+        ('[{"name":"Bob",\n "role":"user"}]', None),
+        ('{"role":"user","name":"Bob"}', None),
+    ],
+)
+def test_only_a_cell_that_spells_messages_is_parsed(shown, cell, meant):
+    rows = [{"prompt": "Who?", "completion": cell}]
+    table = ("a.csv", pd.DataFrame(rows).to_csv(index=False))
+    assert shown(rows) == shown(table) == [f"{ASKED}[{meant or cell}<|im_end|>]"]

@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from trueup.config.data import Data
-from trueup.data.values import BadRow, as_lines, fold_keys, from_json, is_blank, spelled_messages
+from trueup.data.messages import spelled_messages
+from trueup.data.values import BadRow, as_lines, fold_keys, from_json, is_blank
 from trueup.errors import UserError, suggest, warn
 from trueup.methods import OTHER_LABELS
 
@@ -44,7 +45,8 @@ def our_columns(record: Any, settings: Data) -> dict[str, Any]:
         raise BadRow(f"a row should be an object with named columns, not {record!r:.40}")
     cells = _cells(record, settings)
     ours = {name: cells[key] for name, key in column_keys(record, settings).items()}
-    ours |= {name: spelled_messages(ours[name], name) for name in TEXT_OR_MESSAGES if name in ours}
+    for name in filter(ours.__contains__, TEXT_OR_MESSAGES):
+        ours[name] = spelled_messages(ours[name], name, settings.tags)
     kept_blank = (*TEXT_OR_MESSAGES, "text", "answer", "label")
     return {
         name: value

@@ -39,6 +39,20 @@ PREFILL = "prefill"  # the key for the start of a reply that the prompt has give
 PLACEHOLDER, IMAGES = "<image>", "images"  # in a turn's text; and the key for what fills them
 IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "bytes")  # of a part
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(?:### )?(Human|User|Assistant|System): ?")
+ROLE = r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt|model|bot)["']"""
+CONTENT = r"""["'](content|value)["']\s*:"""
+# Text that spells out a list of messages, or one message.
+SPELLED = re.compile(
+    rf"\s*(\[\s*\{{.*?{ROLE}|\{{\s*({ROLE}\s*,\s*{CONTENT}.*|{CONTENT}.*{ROLE}\s*)\}}\s*$)",
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+def spelled_messages(cell: Any, name: str, tags: Tags) -> Any:
+    if not (isinstance(cell, str) and SPELLED.match(cell)):
+        return cell
+    value = from_json(cell, f"{name}, a list of messages,")
+    return cell if name != "prompt" and is_data(value, tags) else value
 
 
 def as_messages(value: Content | None, role: str) -> list[Message]:
@@ -150,6 +164,8 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 def _message(item: dict[str, Any], tags: Tags) -> Message:
     shown = ", ".join(item)
+    if item.get("value") and item.get("content") not in (None, item["value"]):
+        raise BadRow("a message has both a content and a value, so one would be lost")
     given, content = (_take(item, name, tags) for name in KEYS)
     if given is None:
         raise BadRow(f"a message has no role. Its keys are: {shown}. Name it in data.tags.role")
@@ -171,6 +187,8 @@ def _message(item: dict[str, Any], tags: Tags) -> Message:
     elif content is None:
         raise BadRow(f"a message of the {role} has no content. Its keys are: {shown}")
 
+    if role == "tool" and not (isinstance(content, str) or _are_parts(content)):
+        content = as_json(content)
     if isinstance(content, list):
         content = _join_parts(content, message)
     if reasoning := next((message[key] for key in REASONING_KEYS if message.get(key)), None):
@@ -203,12 +221,32 @@ def _role(given: Any, tags: Tags) -> str:
     return roles[name]
 
 
+def _kind(part: dict[str, Any]) -> str | None:
+    """A part with no type is known by its only key. Any other such object is data."""
+    kinds = [part["type"]] if part.get("type") else [k for k in part if part[k] is not None]
+    is_a_part = part.get("type") or kinds in (["text"], ["image"], ["image_url"])
+    return str(kinds[0]) if is_a_part else None
+
+
+def _are_parts(content: Any) -> bool:
+    items = content if isinstance(content, list) else []
+    return any(isinstance(item, dict) and _kind(item) for item in items)
+
+
 def _join_parts(parts: list[Any], message: Message) -> str:
     """Their text. A part that is reasoning goes to `message`."""
     text = ""
     for part in parts:
         part = part if isinstance(part, dict) else {"text": part}
-        kind = str(part.get("type", "text"))
+        if (kind := _kind(part)) is None:
+            raise BadRow(
+                f"a part of a message has no type, and the keys {', '.join(map(str, part)):.200}. "
+                "If the content is JSON, give it as text"
+            )
+        if _weight(part) == 0:
+            raise BadRow("a part of a message is marked as untrained, but only a whole turn can be")
+        if part.get("text") and ("image" in kind or part.get("image") or part.get("image_url")):
+            raise BadRow("a part of a message has both a text and an image. Give each a part")
         if kind in REASONING_KEYS:
             thought = as_text(part.get(kind, part.get("text")), "a part of a message")
             message["reasoning_content"] = f"{message.get('reasoning_content', '')}{thought}"
@@ -227,11 +265,14 @@ def _tool_call(call: Any) -> dict[str, Any]:
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or "name" not in function:
         raise BadRow("a tool call has no function name")
-    given: Any = next(filter(None, map(function.get, ARGUMENT_KEYS)), {})
+    given: Any = next(filter(None, map((call | function).get, ARGUMENT_KEYS)), {})
     if not given and (
         others := [k for k, v in (call | function).items() if v and k not in CALL_KEYS]
     ):
         raise BadRow(f"a tool call has {others[0]}, but no arguments. Put them under that name")
-    function = {"name": function["name"], "arguments": from_json(given, "a tool call's arguments")}
+    given = from_json(given, "a tool call's arguments")
+    if isinstance(given, str) and given.startswith("{"):  # it was encoded twice
+        given = from_json(given, "a tool call's arguments")
+    function = {"name": function["name"], "arguments": given}
     rest = {key: value for key, value in call.items() if key not in ("name", *ARGUMENT_KEYS)}
     return rest | {"type": "function", "function": function}

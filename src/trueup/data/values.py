@@ -16,8 +16,6 @@ LABELS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
 }
-ROLE = r"""["'](role|from)["']\s*:\s*["'](system|user|assistant|human|gpt)["']"""
-MESSAGES = re.compile(rf"\s*\[\s*\{{.*?{ROLE}", re.S)  # text that spells out a list of them
 ROWS_SHOWN = 10  # of each file
 FILES_SHOWN = 20
 PLACE = re.compile(r", (line|row) \d+.*$")
@@ -53,7 +51,15 @@ def _number(text: str) -> float:
     return number
 
 
-_DECODER = json.JSONDecoder(parse_float=_number)
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        for key, value in pairs:
+            if value != found[key]:
+                raise BadRow(f"an object has the key {key!r:.40} twice, so a value would be lost")
+    return found
+
+
+_DECODER = json.JSONDecoder(parse_float=_number, object_pairs_hook=_object)
 
 
 def as_json(value: Any) -> str:
@@ -104,11 +110,6 @@ def from_json(value: Any, name: str) -> Any:
         raise BadRow(f"{name} is text that is not valid JSON{hint}") from None
     check_size(value)
     return value
-
-
-def spelled_messages(cell: Any, name: str) -> Any:
-    is_spelled = isinstance(cell, str) and MESSAGES.match(cell)
-    return from_json(cell, f"{name}, a list of messages,") if is_spelled else cell
 
 
 def is_blank(value: Any) -> bool:

@@ -7,6 +7,7 @@ from itertools import chain, dropwhile, islice
 from typing import Any, TextIO
 
 from trueup.data import values
+from trueup.data.messages import spelled_messages
 
 DELIMITERS = ",\t;|"
 LINES_SEARCHED = 30  # for the header
@@ -154,5 +155,5 @@ def _record(header: list[str], cells: list[str], reading: values.Reading) -> dic
     record: dict[str, Any] = {name: cell for name, cell in zip(header, cells, strict=False) if name}
     for name, cell in record.items():
         if name.lower() in reading.column_names - {"text"}:
-            record[name] = values.spelled_messages(cell, name)
+            record[name] = spelled_messages(cell, name, {})
     return record
