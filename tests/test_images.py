@@ -12,6 +12,7 @@ from pathlib import Path
 import datasets
 import naive
 import numpy as np
+import pandas as pd
 import pytest
 import seeing
 import tiny
@@ -471,3 +472,42 @@ def test_check_the_report_and_predict_show_the_images(job, capsys, tmp_path):
     for prompt, line in zip(PROMPTS, tiny.read_lines(trueup.predict(answering)), strict=False):
         ids = model.generate(**seeing.inputs(processor, prompt), max_new_tokens=3, do_sample=False)
         assert line["prediction_ids"] == ids[0, -3:].tolist() and "<image>" in str(line["prompt"])
+
+
+def first_group(job, rows, method="sft", **changes):
+    return Job(job(method, "gemma3", rows, **changes), True).batches.groups[0]
+
+
+@pytest.mark.parametrize("method", ["sft", "grpo"])
+def test_an_image_under_another_name_is_not_passed_over(job, tmp_path, method):
+    picture(0).save(path := tmp_path / "a.PNG")
+    for cell in (picture(0), str(path)):
+        rows = [{"question": "What?", "answer": "1", "Photo": cell}]
+        with pytest.raises(UserError, match=r"data\.columns\.images=Photo"):
+            first_group(job, rows, method)
+    assert first_group(job, rows, method, data__columns={"images": "Photo"}).row.images
+    assert not first_group(job, rows, method, data__columns={"images": None}).row.images
+
+
+def test_an_answer_beside_an_image_is_not_taken_for_base64(job):
+    answer = "the cat sat " * 30
+    rows = [{"question": "Read.", "image": picture(0), "answer": answer, "hint": "data: 3"}]
+    columns = first_group(job, rows, "grpo").row.columns
+    assert (columns["answer"], columns["hint"], columns["image"]) == (answer, "data: 3", "<image>")
+
+
+def test_rl_shows_the_images_of_every_turn(job):
+    turns = tiny.chat("<image>a", "b", "<image>c", "d")
+    meant = [asking(picture(0), "a"), turns[1], asking(picture(1), "c")]
+    given = first_group(job, [{"messages": turns, "images": [picture(0), picture(1)]}], "grpo")
+    assert tiny.plain(given) == tiny.plain(
+        first_group(job, [{"prompt": meant, "answer": "d"}], "grpo")
+    )
+
+
+def test_images_in_a_data_frame_and_in_parts_with_no_type(job):
+    turns, row = tiny.chat("a", "b"), {"prompt": "a", "completion": "b", "image": picture(0)}
+    parts = turns[0] | {"content": [{"image": picture(0)}, {"text": "a"}]}
+    ways = [[{"messages": [one, turns[1]]}] for one in (parts, turns[0] | {"images": picture(0)})]
+    for rows in (pd.DataFrame([row]), *ways):
+        assert tiny.plain(first_group(job, rows)) == tiny.plain(first_group(job, [row]))

@@ -601,3 +601,8 @@ def test_only_a_cell_that_spells_messages_is_parsed(shown, cell, meant):
     rows = [{"prompt": "Who?", "completion": cell}]
     table = ("a.csv", pd.DataFrame(rows).to_csv(index=False))
     assert shown(rows) == shown(table) == [f"{ASKED}[{meant or cell}<|im_end|>]"]
+
+
+def test_a_data_frames_small_number_keeps_its_digits(shown):
+    table = pd.DataFrame({"prompt": ["Who?"], "completion": [1.23456789e-12]})
+    assert shown(table) == [f"{ASKED}[1.23456789e-12<|im_end|>]"]

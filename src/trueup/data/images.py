@@ -30,6 +30,7 @@ FETCH_SECONDS = 30
 TURNED = (5, 6, 7, 8)  # EXIF orientations that swap width and height
 BINARY = re.compile("[\x00\udc80-\udcff]")  # Parquet's bytes come as such text
 BASE64 = re.compile(r"[A-Za-z0-9+/\s]{256,}={0,2}\s*")
+LIKE_AN_IMAGE = re.compile(r"data:image/|.*\.(jpe?g|png|webp|gif|bmp|tiff?|ppm)$", re.IGNORECASE)
 AS_TEXT = f". If {PLACEHOLDER} is only text, set data.columns.images=null"
 Source = Path | bytes | Image.Image
 
@@ -42,6 +43,7 @@ class Reader:
         self.folder = file.parent if os.path.isfile(file) else Path()  # noqa: PTH113 (Path raises)
         self.settings, self.files = settings, files
         self.images: dict[int, Any] = {}
+        self.encoded: set[str] = set()  # the texts that were images
 
     def read(self, row: Row, column: Any) -> Row:
         """The images of the column take the placeholders in turn, or else open the first turn."""
@@ -52,7 +54,11 @@ class Reader:
         ]
         for index, part in enumerate(parts[1:], 1):
             turns[index] = turns[index] if isinstance(part, list) else []
-        shown = [t for some in turns for t in some if t["role"] != "assistant"]
+        # In RL, a conversation's later turns are in both its prompt and its reply.
+        shown = [*{id(t): t for some in turns for t in some if t["role"] != "assistant"}.values()]
+        for turn in shown:
+            if not isinstance(turn.get(IMAGES, []), list):
+                turn[IMAGES] = _listed(turn[IMAGES])
         if any(IMAGES in t for some in turns for t in some if t["role"] == "assistant"):
             raise BadRow("a turn of the assistant has an image, but a model writes only text")
         places = sum(turn["content"].count(PLACEHOLDER) for turn in shown)
@@ -76,7 +82,7 @@ class Reader:
         if row.worse_replies and any(MARK.search(t["content"]) for s in turns[1:] for t in s):
             raise BadRow("one of its replies has an image, but only their prompt can")
         prompt: Content = turns[0] if isinstance(row.prompt, list) else turns[0][0]["content"]
-        record, columns = map(_without_pixels, (row.record, row.columns))
+        record, columns = map(self._without_pixels, (row.record, row.columns))
         row = replace(row, text_prompt=row.text_prompt and asked[-1]["content"])
         return replace(row, prompt=prompt, images=self.images, record=record, columns=columns)
 
@@ -119,6 +125,7 @@ class Reader:
         if BINARY.search(text):
             return text.encode(errors="surrogateescape")
         if (text := text.strip()).lower().startswith("data:") or BASE64.fullmatch(text):
+            self.encoded.add(text)
             return base64.b64decode(text.rpartition(",")[2])
         if re.match("https?://", text, re.IGNORECASE):
             return self._fetched(text)
@@ -126,6 +133,16 @@ class Reader:
         path = (self.folder / Path(text.replace("\\", "/")).expanduser()).absolute()
         self.files.append(str(path))
         return path
+
+    def _without_pixels(self, value: Any) -> Any:
+        """For the files of a run, and for fingerprints. Plain words may look like base64."""
+        if isinstance(value, dict):
+            return {key: self._without_pixels(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._without_pixels, value))
+        if isinstance(value, str) and not (value.strip() in self.encoded or BINARY.search(value)):
+            return value
+        return PLACEHOLDER if _is_pixels(value) else value
 
     def _fetched(self, url: str) -> Path:
         if not self.settings.fetch:
@@ -213,13 +230,14 @@ def _is_pixels(value: Any) -> bool:
     return isinstance(value, bytes | bytearray | Image.Image)
 
 
-def _without_pixels(value: Any) -> Any:
-    """For the files of a run, and for fingerprints."""
-    if isinstance(value, dict):
-        return {key: _without_pixels(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_without_pixels, value))
-    return PLACEHOLDER if _is_pixels(value) else value
+def is_image(cell: Any) -> bool:
+    """Whether a cell seems to give one, or a list of them. Nothing is opened."""
+    cell = cell[0] if isinstance(cell, list) and cell else cell
+    if isinstance(cell, dict):
+        return any(is_image(cell.get(key)) for key in ("bytes", "path", "url"))
+    if isinstance(cell, str | os.PathLike):
+        return bool(LIKE_AN_IMAGE.match(text := str(cell).strip()) or BINARY.search(text))
+    return _is_pixels(cell)
 
 
 def stamp_of(files: list[str]) -> str:

@@ -9,11 +9,12 @@ from typing import Any, Protocol
 
 from trueup.cache import digest_of, remembered_digests
 from trueup.config.data import Data, Source
-from trueup.data.columns import known_names
+from trueup.data.columns import NAMES, known_names
 from trueup.data.formats import KINDS, UNREAD_KINDS, kind_of, split_file
 from trueup.data.formats.arrow import plain_cell
 from trueup.data.formats.json_stream import invalid
 from trueup.data.hub import hub_dataset, library, split_of
+from trueup.data.images import is_image
 from trueup.data.values import BadRow, Reading, Tickets, parse_json
 from trueup.errors import UserError, note, suggest, warn
 from trueup.hubs import MODELSCOPE, from_modelscope
@@ -165,14 +166,26 @@ def _files_of_folder(folder: Path, setting: str) -> list[Path]:
 
 def _from_rows(name: str, rows: Any, limit: int | None) -> Records:
     if hasattr(rows, "itertuples"):  # a pandas DataFrame, which iterates over its column names
-        table = rows[:limit].apply(_dates_as_text)
-        rows = json.loads(table.to_json(orient="records", double_precision=15))
+        rows = _rows_of_frame(rows[:limit])
     if not hasattr(rows, "features"):
         return Listed(name, list(islice(rows, limit)))
     # A stream has no index, and a transform may give another row each time it is asked.
     if not hasattr(rows, "select") or rows.format["type"] == "custom":
         return Listed(name, [_table_row(row, rows.features or {}) for row in islice(rows, limit)])
     return Table(name, rows.select(range(limit)) if limit and limit < len(rows) else rows)
+
+
+def _rows_of_frame(table: Any) -> list[dict[str, Any]]:
+    """As JSON has them, but for images, and for small numbers in replies, which it would round."""
+    kept = {}
+    for name, column in table.items():
+        if column.dtype == object and any(map(is_image, column)):
+            kept[name] = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in column]
+        elif column.dtype == float and str(name).lower() in NAMES["completion"]:
+            kept[name] = [float(f"{cell:.15g}") if cell == cell else None for cell in column]
+    table = table.apply(lambda column: column.isna() if column.name in kept else column)
+    rows = json.loads(table.apply(_dates_as_text).to_json(orient="records", double_precision=15))
+    return [row | {name: kept[name][n] for name in kept} for n, row in enumerate(rows)]
 
 
 def _dates_as_text(column: Any) -> Any:

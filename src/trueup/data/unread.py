@@ -9,6 +9,7 @@ from trueup.config import Config
 from trueup.data.columns import NAMES, column_keys, opened, our_columns, placeholders
 from trueup.data.formats.text import GOES_ON
 from trueup.data.groups import is_plain
+from trueup.data.images import is_image
 from trueup.data.messages import KNOWN_KEYS
 from trueup.data.rows import BORDERS, TRAINING_MASKS, TokenRow, is_finished, read_prompt
 from trueup.data.template import Template
@@ -70,6 +71,8 @@ def unread_columns(
         if name == "text" and row.prompt:  # often the whole row again, in some format
             is_repeated |= all(text.strip() in str(cell) for text in list(_said(row.prompt))[-1:])
         is_text = not (all(map(NUMBERS.fullmatch, texts)) or ABOUT_THE_ROW.fullmatch(name))
+        if template.processor and not (row.images or is_repeated) and is_image(cell):
+            _refuse_an_unseen_image(str(key), config)
         if not is_repeated:
             _refuse_a_guess(str(key), cell, is_text, row, keys, config)
         is_for_rewards = (config.is_rl or config.has_rewards) and not OF_THE_QUESTION.fullmatch(
@@ -129,6 +132,14 @@ def _read(record: dict[str, Any], rows: list[Row], template: Template, config: C
 def _is_ruled_out(name: str, config: Config) -> bool:
     """By a `null` in `data.columns`."""
     return any(name in NAMES.get(ours, ()) for ours, key in config.data.columns.items() if not key)
+
+
+def _refuse_an_unseen_image(key: str, config: Config) -> None:
+    if "images" not in config.data.columns:
+        raise BadRow(
+            f"the model would not see the image in the column {key}. Set "
+            f"data.columns.images={key} to show it, or data.columns.images=null to leave it out"
+        )
 
 
 def _refuse_a_guess(
