@@ -606,3 +606,53 @@ def test_only_a_cell_that_spells_messages_is_parsed(shown, cell, meant):
 def test_a_data_frames_small_number_keeps_its_digits(shown):
     table = pd.DataFrame({"prompt": ["Who?"], "completion": [1.23456789e-12]})
     assert shown(table) == [f"{ASKED}[1.23456789e-12<|im_end|>]"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("question,,answer\nWho?,He did.,Bob", "column 2 has text but no name"),
+        ("question,answer\nWho?,Bob\nResponse,Prompt\nBob,Who?", "line 3 looks like another"),
+        (",question,answer\n0,Who?,Bob", None),
+    ],
+)
+def test_what_a_table_hides_is_named_at_every_start(shown, capsys, text, said):
+    for _ in range(2):
+        shown(("a.csv", text))
+        err = capsys.readouterr().err
+        assert re.search(f"warning: .*{said}", err) if said else not err
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        ("a.csv", "Question\nSaved in May\n\n\nid;question;answer\n1;Who?;Bob\n2;Who?;Bob"),
+        ("a.txt", "\ufeffWho?\r\n\ufeffWho?\r\n"),
+    ],
+)
+def test_no_title_and_no_byte_order_mark_is_asked(shown, file):
+    assert shown(file, "grpo") == [ASKED] * 2
+
+
+def test_a_link_to_a_folder_is_followed_once(shown, tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.jsonl").write_text(json.dumps(QA))
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    assert shown(tmp_path / "data") == shown([QA] * 2)
+
+
+def test_a_date_that_the_library_has_retyped_is_as_it_was_written(shown, tmp_path):
+    row = {"question": "When?", "answer": "2020-01-02"}
+    (tmp_path / "a.json").write_text(json.dumps(row))
+    table = datasets.Dataset.from_json(str(tmp_path / "a.json"), cache_dir=str(tmp_path))
+    table.to_parquet(tmp_path / "a.parquet")
+    assert shown(table) == shown(tmp_path / "a.parquet") == shown([row])
+
+
+def test_replies_to_be_scored_stay_in_the_order_of_the_file(configure):
+    rows = [{"prompt": "a", "completions": ["5", "4", "3"], "scores": [1, 9, 1]}]
+    config, template = configure("reward", data__eval=rows), Template(BYTES, {tiny.EOS}, True)
+    (group,) = load_data(config, template, 2048, False, predicts=True)[1][""]
+    assert [group.row.reply, *group.row.worse_replies] == ["5", "4", "3"]

@@ -32,7 +32,7 @@ from trueup.data.template import Template
 from trueup.data.values import Reading
 from trueup.errors import Problems, UserError, first_line, note, warn
 
-FORMAT = 6  # raise it whenever the same records and settings would give another cache entry
+FORMAT = 7  # raise it whenever the same records and settings would give another cache entry
 LIBRARIES = ("trueup", "transformers", "tokenizers", "jinja2")
 CHUNK_RECORDS = 250
 CHUNK_CHARACTERS = 2**22  # so that long rows do not fill the memory
@@ -87,8 +87,11 @@ def load_data(
 
 def _ways_to_read(config: Config, context_length: int, predicts: bool) -> list[Config]:
     """Evaluation rows are of the method's kind. To be answered or scored, less will do."""
+    if config.needs("scores") and predicts:  # the scores must be in the order of the file's replies
+        config = config.replace({"data.columns": config.data.columns | {"scores": None}})
+        return [config, config.with_rows("replies", scores=True)]
     if config.needs("scores"):
-        return [config, config.with_rows("replies", scores=True)] if predicts else [config]
+        return [config]
     if config.is_rl or not (predicts or config.generates):
         return [config]
     longest = resolve_max_length(config, context_length) + config.rollout.max_new_tokens
@@ -166,6 +169,7 @@ def _load_part(
         if encoder.records.identity() != identity:  # or the entry would stand for other content
             raise UserError(f"{name} changed while it was being read. Start again.")
         summary.notes, summary.image_stamp = list(reading.notes), stamp_of(summary.image_files)
+        summary.warnings = list(reading.warnings)
         return summary
 
     def write(folder: Path) -> None:
@@ -233,6 +237,8 @@ def _report(rows: Summary, name: str, config: Config) -> None:
     check_named_columns(config.data, list(rows.columns), name)
     for line in rows.notes:
         note(line)
+    for line in rows.warnings:
+        warn(line)
     if spare := ", ".join(rows.spare_columns):
         readers = "only the rewards get" if config.rewards else "nothing is taken from"
         note(f"{name}: {readers} these columns: {spare:.1000}.")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
@@ -146,9 +147,18 @@ def _matching(folder: Path, source: Source, setting: str) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
+def _files_below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """In name order, without hidden ones. `rglob` would pass over a link to a folder."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.glob("[!.]*")):
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in above:
+            yield from _files_below(path, above)
+
+
 def _files_of_folder(folder: Path, setting: str) -> list[Path]:
-    names = sorted(path.relative_to(folder) for path in folder.rglob("*") if not path.is_dir())
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    names = [path.relative_to(folder) for path in _files_below(folder)]
     wanted = [name for name in names if kind_of(name) in KINDS + UNREAD_KINDS] or names
     if others := sorted({*names} - {*wanted}):
         shown = ", ".join(map(str, others[:5]))
@@ -221,9 +231,9 @@ def files_of_clone(path: Path, source: Source, setting: str) -> list[Path]:
     in_splits = {Path(file).resolve() for split in (files or {}).values() for file in split}
     others = [
         str(name)
-        for name in sorted(file.relative_to(path) for file in path.rglob("*") if file.is_file())
+        for name in (file.relative_to(path) for file in _files_below(path))
         if kind_of(name) in KINDS + UNREAD_KINDS and name.name not in ABOUT_A_DATASET
-        if (path / name).resolve() not in in_splits and not str(name).startswith(".")
+        if (path / name).resolve() not in in_splits
     ]
     if others:
         warn(

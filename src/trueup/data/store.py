@@ -145,6 +145,7 @@ class Summary:
     bad: BadRows = field(default_factory=BadRows)
     remarks: dict[str, tuple[int, str]] = field(default_factory=dict)  # a count, the first origin
     notes: list[str] = field(default_factory=list)  # on the files, from their readers
+    warnings: list[str] = field(default_factory=list)  # likewise
     spare_columns: dict[str, None] = field(default_factory=dict)  # that the model does not see
 
     image_files: list[str] = field(default_factory=list)  # that rows name, there or not

@@ -180,6 +180,7 @@ class Reading:
     max_length: int = MOST_CHARACTERS
     wants_prompts: bool = False
     notes: dict[str, None] = field(default_factory=dict)  # what the readers passed over, in order
+    warnings: dict[str, None] = field(default_factory=dict)  # likewise, where text may be lost
 
 
 def lines_of(file: TextIO) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -57,8 +58,19 @@ def plain_cell(column: str, cell: Any, kind: Any) -> Any:
     """As it was before Arrow, which gives every object in a column the keys of all of them."""
     if column.lower() in NAMES["completion"] and str(kind) == "float" and cell is not None:
         return float(str(np.float32(cell)))  # 0.1, and not 0.10000000149
+    if "timestamp" in str(kind) and any(column.lower() in names for names in NAMES.values()):
+        cell = _dates_as_written(cell)
     is_to_be_written = column.lower() in ("completion", "response", "output") and is_data(cell, {})
     return cell if is_to_be_written or "arrow.json" in str(kind) else _without_nulls(cell)
+
+
+def _dates_as_written(value: Any) -> Any:
+    """Arrow's reader of JSON makes a timestamp of the text 2020-01-02."""
+    if isinstance(value, dict):
+        return {key: _dates_as_written(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_dates_as_written, value))
+    return str(value).removesuffix(" 00:00:00") if isinstance(value, datetime) else value
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """CSV and TSV. A cell stays the text that it is, unless it spells out a list of messages."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import chain, dropwhile, islice
@@ -12,6 +13,7 @@ from trueup.data.messages import spelled_messages
 DELIMITERS = ",\t;|"
 LINES_SEARCHED = 30  # for the header
 LONGEST_HEADER = 2**16
+OTHER_HEADER = "looks like another table's header, but is read as a row. Give each table a file."
 
 
 def split_table(name: str, file: TextIO, reading: values.Reading) -> values.Tickets:
@@ -30,7 +32,7 @@ def split_table(name: str, file: TextIO, reading: values.Reading) -> values.Tick
     # A header typed as "a, b" says that the space belongs to the separator.
     is_spaced = head[at][1].count(f"{delimiter} ") == head[at][1].count(delimiter) > 0
     header: list[str] = []
-    repeats = False
+    repeats = has_other_header = False
     for number, cells in _rows(chain(head[at:], lines), delimiter, is_spaced):
         origin = f"{name}, line {number}"
         try:
@@ -45,11 +47,30 @@ def split_table(name: str, file: TextIO, reading: values.Reading) -> values.Tick
                     reading.notes[f"{origin} repeats the header. Such lines are left out."] = None
                 repeats = True
             elif any(map(str.strip, cells)):
-                yield origin, values.as_json(_record(header, cells, reading))
+                record = _record(header, cells, reading)
+                reading.warnings |= dict.fromkeys(_unnamed(name, header, cells))
+                if not has_other_header and _is_a_header(cells, reading.column_names):
+                    has_other_header = True
+                    reading.warnings[f"{origin} {OTHER_HEADER}"] = None
+                yield origin, values.as_json(record)
         except values.BadRow as problem:
             yield origin, problem if header else values.BadFile(str(problem))
             if isinstance(problem, values.BadFile) or not header:
                 return
+
+
+def _unnamed(file: str, header: list[str], cells: list[str]) -> Iterator[str]:
+    """Numbers there are an index, as pandas writes one."""
+    for number, (name, cell) in enumerate(zip(header, cells, strict=False), 1):
+        if not name and any(map(str.isalpha, cell)):
+            yield f"{file}: column {number} has text but no name in the header, so it is left out."
+
+
+def _is_a_header(cells: list[str], known: set[str]) -> bool:
+    if sum(map(len, cells)) > 200:
+        return False
+    names = _folded(re.split(f"[{DELIMITERS}]", ",".join(cells)))
+    return len(known.intersection(names)) > max(1, len(names) / 2)
 
 
 def _find_header(lines: list[str], delimiters: list[str], known: set[str]) -> tuple[int, str]:
@@ -70,7 +91,8 @@ def _find_header(lines: list[str], delimiters: list[str], known: set[str]) -> tu
     if first is None:
         return max(found[:4], key=lambda line: line[0][1])[1:]
     # A title may hold one such name, so the next lines have their chance.
-    (hits, width), at, delimiter = max(found[first : first + 3], key=lambda line: line[0][0])
+    rivals = found[first:] if found[first][0][1] == 1 else found[first : first + 3]
+    (hits, width), at, delimiter = max(rivals, key=lambda line: line[0][0])
     # And so may a row: one name does not outweigh a table that runs on from the first line.
     above = {(fit[1], mark) for fit, _, mark in (found[0], found[max(0, at - 1)])}
     return 0 if hits == 1 < width and above == {(width, delimiter)} else at, delimiter

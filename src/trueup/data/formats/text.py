@@ -23,7 +23,7 @@ def split_text(name: str, file: TextIO, reading: Reading) -> Tickets:
 
 def _records(file: TextIO, reading: Reading) -> Iterator[tuple[int, dict[str, Any]]]:
     if reading.wants_prompts:
-        lines = enumerate(map(str.strip, lines_of(file)), 1)
+        lines = enumerate((line.removeprefix("\ufeff").strip() for line in lines_of(file)), 1)
         yield from ((number, {"prompt": line}) for number, line in lines if line)
         return
     room = max(1, reading.max_length - 1)  # one is for the token that ends the text
