@@ -511,3 +511,12 @@ def test_images_in_a_data_frame_and_in_parts_with_no_type(job):
     ways = [[{"messages": [one, turns[1]]}] for one in (parts, turns[0] | {"images": picture(0)})]
     for rows in (pd.DataFrame([row]), *ways):
         assert tiny.plain(first_group(job, rows)) == tiny.plain(first_group(job, [row]))
+
+
+def test_an_images_scale_and_a_template_change_no_question(job):
+    rows = [{"prompt": "What?", "completion": "b", "image": picture(n)} for n in range(2)]
+    changes = {"vision__max_pixels": 100, "data__prompt_template": "Say: {prompt}"}
+    jobs = (Job(job("sft", "gemma3", rows, **own), True) for own in ({}, changes))
+    first, second = (own.batches.groups.prompt_keys.tolist() for own in jobs)
+    assert first == second
+    assert len(set(first)) == 2

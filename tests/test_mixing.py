@@ -9,6 +9,7 @@ import tiny
 from trueup import UserError
 from trueup.data.dataset import Batches
 from trueup.data.load import load_data
+from trueup.data.prompts import Past
 from trueup.data.template import Template
 
 TEMPLATE = Template(tiny.make_tokenizer(), {tiny.EOS}, True)
@@ -121,3 +122,35 @@ def test_skipped_rows_are_reported_at_every_start(load, save, capsys):
         load(path)
     with pytest.raises(UserError, match=r"has 2 bad among its 2 rows\.$"):
         load(save("b", 0, "{}", "{}"), data__bad_rows="skip")
+
+
+QUESTIONS = [{"question": f"Who wrote book {n}?", "context": "A", "answer": "x"} for n in range(9)]
+TALKS = [{"messages": tiny.chat(row["question"], "x", "Why?", "y")} for row in QUESTIONS]
+
+
+@pytest.mark.parametrize(
+    ("rows", "earlier", "later"),
+    [
+        (TALKS, {}, {}),
+        (TALKS, {"data__prompt_template": "Say: {prompt}"}, {}),
+        (
+            QUESTIONS,
+            {"data__columns": {"input": "context"}},
+            {"data__prompt_template": "Read {context}, and say: {question}"},
+        ),
+    ],
+)
+def test_another_method_or_template_holds_out_no_trained_row(load, configure, rows, earlier, later):
+    trained, sets = load(rows, data__holdout=2, **earlier)
+    config = configure("grpo", data__train=rows, data__holdout=2, seed=1, **later)
+    _, again = load_data(config, TEMPLATE, 2048, True, Past(trained.question_keys))
+    assert [g.row.origin for g in again[""]] == [g.row.origin for g in sets[""]]
+
+
+def test_a_question_in_another_case_is_the_same_question(load, capsys):
+    rows = [{"prompt": f"Café {n}?", "completion": "x"} for n in range(4)]
+    others = [{"prompt": f"CAFE\u0301 {n}?", "completion": "x"} for n in range(4)]
+    held_out = prompts(load(rows + others, data__holdout=1)[1][""])
+    assert [prompt[-2] for prompt in held_out] == [held_out[0][-2]] * 2
+    load(rows, data__eval=others)
+    assert "4 of the 4 evaluation rows have a prompt" in capsys.readouterr().err

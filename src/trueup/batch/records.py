@@ -31,6 +31,7 @@ class Row:
     is_plain: bool = False  # if so, prompt and reply are joined as they are, with no template
     record: dict[str, Any] = field(default_factory=dict)  # as it is in the file
     answer: Any = None  # what rewards get, where `columns` has a reply that is not the right one
+    untemplated: dict[str, str] = field(default_factory=dict)  # a filled template: what filled it
     images: dict[int, Callable[[], Any]] = field(default_factory=dict)  # see images.py
 
 

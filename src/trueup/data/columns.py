@@ -202,3 +202,12 @@ def fill(template: str, record: dict[str, Any]) -> str:
     if not "".join(values).strip():
         raise BadRow("the prompt is empty")
     return filled
+
+
+def filling(prompt: str, record: dict[str, Any], settings: Data) -> str:
+    """What a row puts into the template, whatever the template's own words and order."""
+    cells = fold_keys(record)
+    names = sorted({name.lower() for name in placeholders(settings)} - {"prompt"})
+    texts = (as_lines(cells[name], name) for name in names if not is_blank(cells.get(name)))
+    own = cells.get(column_keys(record, settings).get("prompt", "").lower())
+    return "\n".join([prompt, *(text for text in texts if text != own)])

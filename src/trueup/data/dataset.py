@@ -36,8 +36,8 @@ class Part:
         return self.decode(self.store, index if self.chosen is None else int(self.chosen[index]))
 
     @property
-    def prompt_keys(self) -> np.ndarray:
-        keys: np.ndarray = self.store.prompt_keys
+    def question_keys(self) -> np.ndarray:
+        keys = np.stack(self.store.keys, axis=1)
         return keys if self.chosen is None else keys[self.chosen]
 
 
@@ -61,7 +61,12 @@ class Dataset(Sequence[Group]):
     @property
     def prompt_keys(self) -> np.ndarray:
         """For each group, a hash of its prompt."""
-        return np.concatenate([np.zeros(0, np.uint64), *(p.prompt_keys for p in self.parts)])
+        return self.question_keys[:, 0]
+
+    @property
+    def question_keys(self) -> np.ndarray:
+        """For each group, that hash and one of its last question."""
+        return np.concatenate([np.zeros((0, 2), np.uint64), *(p.question_keys for p in self.parts)])
 
     def select(self, wanted: np.ndarray) -> "Dataset":
         """Some of a whole dataset's groups. What it says of them, as `longest`, is the whole's."""

@@ -17,7 +17,7 @@ from trueup.data.columns import column_keys, opened
 from trueup.data.images import Reader
 from trueup.data.messages import IMAGES, as_messages
 from trueup.data.offers import tools_for
-from trueup.data.prompts import prompt_key
+from trueup.data.prompts import prompt_keys
 from trueup.data.sources import Records
 from trueup.data.store import Batch, Store, Summary
 from trueup.data.template import Template
@@ -116,7 +116,7 @@ class Encoder:
         for part, (row, (group, length)) in enumerate(zip(rows, fitted, strict=True)):
             summary.add(row, group, length, self.limit, template.added_ids)
             if group:
-                batch.index.append((prompt_key(row, config), len(batch.groups) == before))
+                batch.index.append((*prompt_keys(row, config), len(batch.groups) == before))
                 batch.records.append(
                     (origin, ticket, part, row.columns.get(groups.OPENS_REASONING) is True)
                 )

@@ -107,7 +107,7 @@ class Reader:
         scale = min(1, (self.settings.max_pixels or MOST_PIXELS) / (width * height)) ** 0.5
         size = max(1, int(width * scale)), max(1, int(height * scale))
         size = size[::-1] if is_turned else size
-        key = int(digest_of([content, repr(size).encode()])[:12], 16)
+        key = int(digest_of([content, repr((width, height)).encode()])[:12], 16)
         self.images[key] = partial(_as_seen, source, size, _name(given))
         return mark_of(size, key)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from trueup.batch.records import Content, Message, Row
 from trueup.config.data import Data
-from trueup.data.columns import column_hint, fill
+from trueup.data.columns import column_hint, fill, filling
 from trueup.data.messages import (
     as_messages,
     is_data,
@@ -44,7 +44,8 @@ def read_row(
     if "reasoning" in ours and not is_rl:
         reasoning, text = (as_text(ours.get(name), name) for name in ("reasoning", "completion"))
         ours = ours | {"completion": with_reasoning(reasoning, text)}
-    prompt, reply = _prompt_and_reply(ours, record, settings)
+    untemplated: dict[str, str] = {}
+    prompt, reply = _prompt_and_reply(ours, record, settings, untemplated)
     if is_rl and not prompt:
         raise BadRow("there is no prompt to sample from")
     if not is_rl and not (reply.strip() if isinstance(reply, str) else reply):
@@ -82,7 +83,9 @@ def read_row(
     if tools and isinstance(prompt, str) and not (prompt and has_template):
         raise BadRow("it has tools, which only a chat template can show")
     options = _template_options(ours)
-    return Row(origin, prompt, reply, ranked[1:], None, tools, columns, text_prompt, options)
+    row = Row(origin, prompt, reply, ranked[1:], None, tools, columns, text_prompt, options)
+    row.untemplated = untemplated
+    return row
 
 
 def best_first(replies: list[Any], ours: Columns) -> list[Any]:
@@ -146,7 +149,7 @@ def is_finished(conversation: Content) -> bool:
 
 
 def _prompt_and_reply(
-    ours: Columns, record: Columns, settings: Data
+    ours: Columns, record: Columns, settings: Data, untemplated: dict[str, str]
 ) -> tuple[Content, Content | None]:
     """Plain text is all reply."""
     has_prompt = bool(ours.keys() & {"messages", "prompt", "input"})
@@ -166,13 +169,16 @@ def _prompt_and_reply(
 
     if template := settings.prompt_template:
         if isinstance(prompt, str):
-            return fill(template, record | ({"prompt": prompt} if has_prompt else {})), reply
+            filled = fill(template, record | ({"prompt": prompt} if has_prompt else {}))
+            untemplated[filled] = filling(prompt, record, settings)
+            return filled, reply
         last = max((i for i, m in enumerate(prompt) if m["role"] == "user"), default=None)
         if last is None:
             raise BadRow("there is no user turn for data.prompt_template")
         filled = fill(template, record | {"prompt": prompt[last]["content"]})
         if prompt[last]["content"].strip() not in filled:
             raise BadRow("data.prompt_template would replace the user's turn. Add {prompt} to it")
+        untemplated[filled] = filling(prompt[last]["content"], record, settings)
         prompt[last] = prompt[last] | {"content": filled}
     if isinstance(prompt, str) and not prompt.strip():
         raise BadRow("the prompt is empty")

@@ -25,7 +25,14 @@ RECORDS = pa.schema(
         "opens_reasoning": pa.bool_(),
     }
 )
-INDEX = pa.schema({"prompt_key": pa.uint64(), "starts_a_record": pa.bool_(), "batch": pa.int32()})
+INDEX = pa.schema(
+    {
+        "prompt_key": pa.uint64(),
+        "last_key": pa.uint64(),
+        "starts_a_record": pa.bool_(),
+        "batch": pa.int32(),
+    }
+)
 READS_BETWEEN_RELEASES = 64
 # The rows' hashes are the digits of one number, so that it is the same however they are split.
 BASE, MODULUS = 3**160, 2**255 - 19
@@ -37,7 +44,7 @@ class Batch:
 
     groups: list[Group] = field(default_factory=list)
     records: list[tuple[str, str, int, bool]] = field(default_factory=list)  # as in RECORDS
-    index: list[tuple[int, bool]] = field(default_factory=list)
+    index: list[tuple[int, int, bool]] = field(default_factory=list)
     images: list[list[tuple[int, int]]] = field(default_factory=list)  # keys and counts of tokens
 
     def as_arrow(self, vocabulary: int) -> list[pa.RecordBatch]:
@@ -68,7 +75,7 @@ def write_store(sinks: list[Any], batches: Iterable[list[pa.RecordBatch]]) -> No
             ]
         for writer, part in zip(writers, parts, strict=True):
             writer.write_batch(part)
-        index.append(pa.table([*own.columns[:2], np.full(len(own), number, np.int32)], INDEX))
+        index.append(pa.table([*own.columns[:-1], np.full(len(own), number, np.int32)], INDEX))
     writers.append(pa.ipc.new_file(sinks[2], INDEX))
     writers[-1].write_table(pa.concat_tables(index).combine_chunks())
     for writer in writers:
@@ -79,7 +86,7 @@ class Store:
     def __init__(self, buffers: list[Any]) -> None:
         self.buffers, self.reads = buffers, 0
         index = pa.ipc.open_file(pa.py_buffer(buffers[2])).read_all()
-        self.prompt_keys, self.starts_a_record, self.batch = (c.to_numpy() for c in index.columns)
+        *self.keys, self.starts_a_record, self.batch = (c.to_numpy() for c in index.columns)
         options = pa.ipc.IpcReadOptions(use_threads=False)
         readers = [
             pa.ipc.open_file(pa.py_buffer(b), options=options) for b in buffers[:2] if len(index)
