@@ -656,3 +656,47 @@ def test_replies_to_be_scored_stay_in_the_order_of_the_file(configure):
     config, template = configure("reward", data__eval=rows), Template(BYTES, {tiny.EOS}, True)
     (group,) = load_data(config, template, 2048, False, predicts=True)[1][""]
     assert [group.row.reply, *group.row.worse_replies] == ["5", "4", "3"]
+
+
+def test_a_table_inside_a_quoted_prompt_is_no_header(shown):
+    prompts = ["a", "b", "Fill in:\nquestion,answer\nWho?,"]
+    table = pd.DataFrame({"prompt": prompts}).to_csv(index=False)
+    assert shown(("a.csv", table), "grpo") == shown([{"prompt": p} for p in prompts], "grpo")
+
+
+def test_a_cell_that_the_library_takes_for_an_index_is_named(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "set").mkdir()
+    (folder / "train.csv").write_text("question,answer\nWho, me?,Bob\n")
+    sources.hub_dataset(Source(path=str(folder)), "data.train")
+    assert "has more cells than its header" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["System Prompt", "video"])
+def test_a_part_of_the_prompt_is_not_taken_for_the_rewards(shown, capsys, name):
+    shown([QA | PASSAGE | {name: "other"}], "grpo", data__columns={"input": "context"})
+    assert re.search(f"warning: .* column {name} is not shown", capsys.readouterr().err)
+
+
+def test_predicting_warns_of_text_that_the_model_does_not_see(configure, capsys):
+    config = configure(data__eval=[{"prompt": "Sum it up.", "body": "A long text"}])
+    load_data(config, Template(BYTES, {tiny.EOS}, True), 2048, False, predicts=True)
+    assert re.search(r"warning: .* column body is not shown", capsys.readouterr().err)
+
+
+def test_several_rejected_replies_are_not_trained_as_one_list(shown):
+    with pytest.raises(UserError, match="rejected is a list of texts"):
+        shown([pair("a", "y", ["n", "no"])], "dpo")
+
+
+def test_history_follows_the_system_message(shown):
+    row = {"history": [["a", "b"]], "messages": [SYSTEM, *chat("c", "d")]}
+    assert shown([row]) == shown([{"messages": [SYSTEM, *chat("a", "b", "c", "d")]}])
+
+
+def test_a_data_frames_categories_index_and_repeated_names(shown, capsys):
+    table = pd.DataFrame([QA | PASSAGE]).astype({"answer": "category"})
+    assert shown(table.set_index("context")) == shown([QA])
+    assert "index, context, is not read" in capsys.readouterr().err
+    with pytest.raises(UserError, match="two columns of one name"):
+        shown(table.rename(columns={"context": "answer"}))

@@ -13,7 +13,7 @@ from pyarrow import ArrowException, parquet
 from trueup.atomic import written_whole
 from trueup.cache import OWNER, cache_folder, digest_of_json
 from trueup.config.data import Source
-from trueup.errors import UserError, first_line, note
+from trueup.errors import UserError, first_line, note, warn
 
 DEFAULT_SPLITS = {"data.train": ["train"], "data.eval": ["validation", "test", "dev", "eval"]}
 
@@ -62,6 +62,11 @@ def _download(source: Source, setting: str) -> tuple[str, Any]:
         rows = splits[split]
         if rows.info.builder_name == "csv":  # or "007" would be 7, and "NA" nothing
             texts = dict.fromkeys(rows.features or next(iter(rows)), datasets.Value("string"))
+            if "__index_level_0__" in texts:
+                warn(
+                    f"{setting}: the first row of {source.path} has more cells than its header, "
+                    "so the first cell of every row is taken for an index and left out."
+                )
             rows = load(features=datasets.Features(texts), keep_default_na=False)[split]
         name = str(source.path) if source.files else split_of(splits, source, setting)[0]
         return name, FirstRows(rows, source.limit) if source.limit else rows

@@ -164,8 +164,9 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 def _message(item: dict[str, Any], tags: Tags) -> Message:
     shown = ", ".join(item)
-    if item.get("value") and item.get("content") not in (None, item["value"]):
-        raise BadRow("a message has both a content and a value, so one would be lost")
+    has_both = item.get("value") and item.get("content") not in (None, item["value"])
+    if has_both and "content" not in tags:
+        raise BadRow("a message has both a content and a value. Name one in data.tags.content")
     given, content = (_take(item, name, tags) for name in KEYS)
     if given is None:
         raise BadRow(f"a message has no role. Its keys are: {shown}. Name it in data.tags.role")

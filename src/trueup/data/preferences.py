@@ -11,6 +11,7 @@ from trueup.data.columns import column_hint, column_keys, placeholders
 from trueup.data.messages import as_messages, is_data, read_reply, read_transcript
 from trueup.data.rows import (
     Columns,
+    after_history,
     best_first,
     earlier_turns,
     is_finished,
@@ -38,7 +39,7 @@ def read_preferences(
     replies = _replies(ours, record, settings, "label" if wants_labels else "chosen")
     prompt, replies, is_plain = _with_prompt(replies, ours, record, settings, has_template)
     if earlier := earlier_turns(ours, settings):
-        prompt = earlier + as_messages(prompt, "user")
+        prompt = after_history(earlier, as_messages(prompt, "user"))
     shared = {name: ours[name] for name in OF_EVERY_SIDE if name in ours}
     settings = settings.model_copy(update={"tags": {}})  # the messages have been read
     sides = (shared | {"prompt": prompt, "completion": reply} for reply in replies)
@@ -68,6 +69,11 @@ def _replies(ours: Columns, record: Columns, settings: Data, wanted: str) -> lis
     """The best first. Each may be a whole conversation."""
 
     def read(name: str) -> Content:
+        if ranked_output({"completion": ours[name]}):
+            raise BadRow(
+                f"{name} is a list of texts. Give each pair a row; or, if the model should write "
+                "that list, give it as JSON text"
+            )
         return read_reply(ours[name], name, settings.tags)
 
     if "chosen" in ours and "rejected" in ours:

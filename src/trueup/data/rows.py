@@ -61,7 +61,7 @@ def read_row(
     if prompt and (earlier := earlier_turns(ours, settings)):
         opening = as_messages(prompt, "user")
         earlier = earlier[:-1] if _said(earlier[-1:]) == _said(opening) else earlier
-        turns = earlier + opening + as_messages(reply, "assistant")
+        turns = after_history(earlier, opening) + as_messages(reply, "assistant")
         prompt, reply = _split_at_first_reply(turns)
     system = as_text(ours["system"], "system") if ours.get("system") else settings.system
     is_conversation = isinstance(prompt, list) or isinstance(reply, list)
@@ -131,6 +131,12 @@ def ranked_output(ours: Columns) -> list[Any]:
 
 def earlier_turns(ours: Columns, settings: Data) -> list[Message]:
     return read_history(ours["history"], settings.tags) if "history" in ours else []
+
+
+def after_history(earlier: list[Message], opening: list[Message]) -> list[Message]:
+    """A system message stays first."""
+    start = int(bool(opening) and opening[0]["role"] == "system")
+    return opening[:start] + earlier + opening[start:]
 
 
 def read_prompt(ours: Columns, settings: Data) -> Content:

@@ -176,7 +176,7 @@ def _files_of_folder(folder: Path, setting: str) -> list[Path]:
 
 def _from_rows(name: str, rows: Any, limit: int | None) -> Records:
     if hasattr(rows, "itertuples"):  # a pandas DataFrame, which iterates over its column names
-        rows = _rows_of_frame(rows[:limit])
+        rows = _rows_of_frame(rows[:limit], name)
     if not hasattr(rows, "features"):
         return Listed(name, list(islice(rows, limit)))
     # A stream has no index, and a transform may give another row each time it is asked.
@@ -185,22 +185,34 @@ def _from_rows(name: str, rows: Any, limit: int | None) -> Records:
     return Table(name, rows.select(range(limit)) if limit and limit < len(rows) else rows)
 
 
-def _rows_of_frame(table: Any) -> list[dict[str, Any]]:
-    """As JSON has them, but for images, and for small numbers in replies, which it would round."""
-    kept = {}
-    for name, column in table.items():
-        if column.dtype == object and any(map(is_image, column)):
-            kept[name] = [cell.tolist() if hasattr(cell, "tolist") else cell for cell in column]
-        elif column.dtype == float and str(name).lower() in NAMES["completion"]:
-            kept[name] = [float(f"{cell:.15g}") if cell == cell else None for cell in column]
-    table = table.apply(lambda column: column.isna() if column.name in kept else column)
+def _rows_of_frame(table: Any, setting: str) -> list[dict[str, Any]]:
+    """As JSON has them, but for the cells that it would spoil."""
+    if not table.columns.is_unique:
+        raise UserError(f"{setting}: the DataFrame has two columns of one name. Rename one.")
+    if table.index.dtype.kind == "O" and (
+        index := ", ".join(map(str, filter(None, table.index.names)))
+    ):
+        warn(f"{setting}: the DataFrame's index, {index}, is not read. Call reset_index() first.")
+    table, kept = table.reset_index(drop=True), {}
+    for name in table:
+        for number, cell in enumerate(table[name]):
+            cell = cell.tolist() if hasattr(cell, "tolist") else cell
+            if not isinstance(cell, str) and is_image(cell):
+                kept[number, name] = cell
+            elif isinstance(cell, float) and 0 < abs(cell) < 1e-3:  # it keeps only 15 decimals
+                kept |= {(number, name): cell} if str(name).lower() in NAMES["completion"] else {}
+    for place in kept:
+        table.loc[place] = None
+    rows: list[dict[str, Any]]
     rows = json.loads(table.apply(_dates_as_text).to_json(orient="records", double_precision=15))
-    return [row | {name: kept[name][n] for name in kept} for n, row in enumerate(rows)]
+    for (number, name), cell in kept.items():
+        rows[number][str(name)] = cell
+    return rows
 
 
 def _dates_as_text(column: Any) -> Any:
     """JSON would get milliseconds."""
-    has_dates = column.dropna().map(lambda cell: hasattr(cell, "isoformat")).any()
+    has_dates = any(hasattr(cell, "isoformat") for cell in column.dropna())
     return column.astype(str).where(column.notna()) if has_dates else column
 
 

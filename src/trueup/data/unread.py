@@ -75,10 +75,11 @@ def unread_columns(
             _refuse_an_unseen_image(str(key), config)
         if not is_repeated:
             _refuse_a_guess(str(key), cell, is_text, row, keys, config)
-        is_for_rewards = (config.is_rl or config.has_rewards) and not OF_THE_QUESTION.fullmatch(
-            name
-        )
-        is_input = name == keys.get("input") or OF_THE_QUESTION.fullmatch(name)
+        is_media = MEDIA.fullmatch(name) or (not isinstance(cell, str) and is_image(cell))
+        is_text |= bool(is_media) and not isinstance(cell, bool)
+        is_asked = OF_THE_QUESTION.fullmatch(name) or is_media or name.startswith("system")
+        is_for_rewards = config.has_rewards and not is_asked
+        is_input = is_asked or name == keys.get("input")
         is_settled = "input" in settings.columns and not (settings.columns["input"] and is_input)
         is_meant = is_settled or isinstance(row, TokenRow) or is_for_rewards
         yield str(key), is_text and not (is_repeated or is_meant or _is_ruled_out(name, config))

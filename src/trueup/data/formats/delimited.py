@@ -4,7 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, dropwhile, islice
+from itertools import chain, dropwhile, islice, takewhile
 from typing import Any, TextIO
 
 from trueup.data import values
@@ -91,7 +91,9 @@ def _find_header(lines: list[str], delimiters: list[str], known: set[str]) -> tu
     if first is None:
         return max(found[:4], key=lambda line: line[0][1])[1:]
     # A title may hold one such name, so the next lines have their chance.
-    rivals = found[first:] if found[first][0][1] == 1 else found[first : first + 3]
+    rivals = found[first : first + 3]
+    if found[first][0][1] == 1:  # a title may go on for longer, but opens no quoted cell
+        rivals += takewhile(lambda line: lines[line[1]].count('"') % 2 == 0, found[first:])
     (hits, width), at, delimiter = max(rivals, key=lambda line: line[0][0])
     # And so may a row: one name does not outweigh a table that runs on from the first line.
     above = {(fit[1], mark) for fit, _, mark in (found[0], found[max(0, at - 1)])}
