@@ -353,3 +353,31 @@ def test_a_reference_that_has_changed_is_refused(train, model, tmp_path):
     change_one_number(start)
     with pytest.raises(UserError, match="those weights have changed"):
         trueup.evaluate(run)
+
+
+ASKING = """
+import os, trueup
+
+class Asking(trueup.Method):
+    class Settings(trueup.Settings):
+        api_key: str = ""
+        headers: dict[str, str] = {}
+
+    def loss(self, outputs, pack):
+        own = self.settings
+        print("sent", own.api_key, *own.headers.values(), os.environ["JUDGE_TOKEN"], "at once")
+        return -(pack.weight * outputs.logprobs).sum()
+"""
+
+
+def test_a_methods_secrets_and_the_environments_reach_no_file(train, command, monkeypatch):
+    monkeypatch.setenv("JUDGE_TOKEN", "open-sesame")
+    Path("own.py").write_text(ASKING)
+    Path("rows.jsonl").write_text(json.dumps(tiny.CONVERSATIONS[0]))
+    own = {"api_key": "hunter2", "headers": {"Cookie": "swordfish", "Authorization": "on"}}
+    run = train("own.py:Asking", asking=own, data__eval="rows.jsonl").output
+    files = [*run.rglob("*"), *trueup.export(run, "out").iterdir()]
+    written = b"".join(file.read_bytes() for file in files if file.is_file())
+    assert not [key for key in (b"hunter2", b"swordfish", b"open-sesame") if key in written]
+    assert f"sent{' <hidden>' * 4} at once" in (run / "log.txt").read_text()
+    assert "asking.api_key held a secret" in command("eval", run, "data.train=rows.jsonl")[2]

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from typing import Any
 
 HIDDEN = "<hidden>"
@@ -25,19 +26,38 @@ SHORTEST_KEY = 8
 
 
 def without_secrets(settings: dict[str, Any]) -> dict[str, Any]:
-    """Only a reward's `args` take free values."""
+    """Only a reward's `args` and the section of a user's own method take free values."""
+    settings = settings | {name: _hide(own) for name, own in own_section(settings).items()}
     if not isinstance(rewards := settings.get("rewards"), list):
         return settings
     hidden = [r | {"args": _hide(r["args"])} if "args" in r else r for r in rewards]
     return settings | {"rewards": hidden}
 
 
+def own_section(settings: dict[str, Any]) -> dict[str, Any]:
+    """That of a method which is named as `file.py:Class`, by its name."""
+    method = settings.get("method")
+    if not (isinstance(method, str) and ":" in method):
+        return {}
+    name = re.split("[:.]", method)[-1].lower()
+    return {name: settings[name]} if name in settings else {}
+
+
 def redacted(text: str, args: dict[str, Any]) -> str:
     """An error may quote the request that failed."""
-    for name, value in args.items():
-        if isinstance(value, str) and _hide(value, name) == HIDDEN:
-            text = text.replace(value, HIDDEN)
+    known = {*_secrets_in(args, _hide(args)), *_keys_of_the_environment()}
+    for secret in sorted(known, key=len, reverse=True):
+        edge = r"\b" * (len(secret) < SHORTEST_KEY and secret.isalnum())  # it may be in any word
+        text = re.sub(edge + re.escape(secret) + edge, HIDDEN, text)
     return str(_hide(text))
+
+
+def _secrets_in(value: Any, hidden: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield from _secrets_in(value[key], hidden[key])
+    elif isinstance(value, str) and hidden == HIDDEN:
+        yield value
 
 
 def _hide(value: Any, name: str = "", is_secret: bool = False) -> Any:
@@ -62,5 +82,10 @@ def _looks_like_a_key(name: str, value: str) -> bool:
 
 
 def _keys_of_the_environment() -> set[str]:
-    named = (value for name, value in os.environ.items() if SECRET_NAME.search(name))
+    named = (
+        value
+        for name, value in os.environ.items()
+        if SECRET_NAME.search(name)
+        or (name.endswith(("_KEY", "_TOKEN")) and _looks_like_a_key(name, value))
+    )
     return {value for value in named if len(value) >= SHORTEST_KEY and not value.startswith("/")}

@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,10 @@ class Transcript:
     """It keeps the lines until it has a file, since a job that is refused leaves no folder."""
 
     def __init__(self, config: Config) -> None:
-        self.args = [reward.args for reward in config.rewards] or [
-            {}
-        ]  # a reward may print its request
+        self.args = {  # a reward or a method may print its request
+            "rewards": [reward.args for reward in config.rewards],
+            "method": config.algorithm.settings.model_dump(mode="json"),
+        }
         self.path: Path | None = None
         self.lines: list[str] = []
 
@@ -40,7 +40,7 @@ class Transcript:
         self.lines += lines
         if self.path and self.lines:
             text, self.lines = "\n".join(self.lines) + "\n", []
-            text = reduce(redacted, self.args, text)
+            text = redacted(text, self.args)
             with suppress(OSError), self.path.open("ab") as file:  # it is not worth the run
                 file.write(text.encode(errors="backslashreplace"))
 

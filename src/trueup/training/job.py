@@ -11,6 +11,7 @@ from trueup.cache import digest_of_json
 from trueup.config import Config
 from trueup.config.deepspeed import zero_stage
 from trueup.config.files import leaves, read_yaml
+from trueup.config.secrets import HIDDEN
 from trueup.config.sections import RopeScaling
 from trueup.data.calls import CallFormat
 from trueup.data.dataset import Batches, Dataset
@@ -54,7 +55,11 @@ class Job:
         self.config, self.scorer = config, Scorer([], self.world)
         self.frozen: dict[str, ModelSource] = {}  # a teacher, or a reference that is not the start
         self.album: Album = {}
-        problems = Problems()
+        problems = Problems(
+            f"{name} held a secret, which was not saved. Give it again, as in {name}=..."
+            for key, value in config.algorithm.settings
+            if HIDDEN in repr(value) and (name := f"{config.algorithm.name()}.{key}")
+        )
         with problems.noted():
             self.scorer = Scorer(config.rewards, self.world)
         for setting, code in config.own_code.items():
