@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 
 import naive
@@ -238,3 +239,20 @@ def test_a_timed_reward_gets_no_more_than_a_step_and_its_key_stays_out_of_the_lo
     log = (train(rewards=[reward], **settings).output / "log.txt").read_text()
     assert sizes == [2, 2, 1] * 2
     assert "asking with <hidden>" in log and key not in log
+
+
+def test_predict_goes_on_from_no_other_way_of_asking(asking, model, tmp_path):
+    own = shutil.copytree(model, tmp_path / "own")
+    trueup.predict(config := asking("a.jsonl", model=own))
+    with pytest.raises(UserError, match="other settings"):
+        trueup.predict(asking("a.jsonl", model=own, data__chat=False))
+    (own / "generation_config.json").write_text('{"eos_token_id": [1, 70]}')
+    with pytest.raises(UserError, match="another model"):
+        trueup.predict(config)
+
+
+def test_predict_writes_what_its_output_says(asking, tmp_path):
+    path = trueup.predict(asking("").replace({"output": f"{tmp_path}/new/"}))
+    assert path == tmp_path / "new/predictions.jsonl" and len(tiny.read_lines(path)) == 7
+    with pytest.raises(UserError, match=r"writes JSONL, not \.CSV"):
+        trueup.predict(asking("a.CSV"))

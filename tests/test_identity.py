@@ -381,3 +381,27 @@ def test_a_methods_secrets_and_the_environments_reach_no_file(train, command, mo
     assert not [key for key in (b"hunter2", b"swordfish", b"open-sesame") if key in written]
     assert f"sent{' <hidden>' * 4} at once" in (run / "log.txt").read_text()
     assert "asking.api_key held a secret" in command("eval", run, "data.train=rows.jsonl")[2]
+
+
+@pytest.mark.parametrize(
+    ("file", "edit"),
+    [
+        ("tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
+        ("generation_config.json", {"eos_token_id": [1, 70]}),
+    ],
+)
+def test_a_resume_notices_other_splitting_and_stops(configure, model, tmp_path, file, edit):
+    path = shutil.copytree(model, tmp_path / "own") / file
+    short = {"steps": 2, "batch_size": 2, "max_hours": 1e-9}
+    trueup.train(config := configure("grpo", model=path.parent, train=short))
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+    with pytest.raises(UserError, match="stop tokens of model have changed"):
+        trueup.train(config)
+
+
+@pytest.mark.parametrize("name", ["trained_prompts.npy", "eval/step-3.jsonl"])
+def test_a_users_file_is_not_taken_for_a_runs(train, tmp_path, name):
+    (tmp_path / "eval").mkdir()
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UserError, match=f"its {name} would be overwritten"):
+        train(output=tmp_path)

@@ -30,7 +30,7 @@ from trueup.training.assemble import Learner
 from trueup.training.evaluation import Evaluation, evaluate_sets
 from trueup.training.job import Job
 from trueup.training.loop import Deadline
-from trueup.training.prediction import job_to_predict, predict_into
+from trueup.training.prediction import file_to_predict, job_to_predict, predict_into
 from trueup.training.resume import train_in
 
 __all__ = ["Findings", "Result", "check", "evaluate", "export", "predict", "train"]
@@ -134,9 +134,9 @@ def _evaluate(config: Config, world: World) -> Evaluation:
 
 
 def _predict(config: Config, world: World) -> Path:
-    job = job_to_predict(config, world)
+    path, job = file_to_predict(str(config.output)), job_to_predict(config, world)
     with closing(job.scorer), _memory_advice():
-        return predict_into(Path(str(config.output)).expanduser(), job)
+        return predict_into(path, job)
 
 
 def _advised(task: preflight.Task, config: Config, world: World) -> Findings:

@@ -29,11 +29,14 @@ from trueup.report.history import THUMBNAILS, read_tree, whole_lines
 FORMAT = 2
 THUMBNAIL = 256  # pixels on the longer side
 SHARED_FOLDER_SECONDS = 20  # a network file system shows a new file late
-OUR_NAMES = ("config.yaml", "metrics.jsonl", "rollouts.jsonl", "checkpoints", "model")
+OUR_NAMES = (
+    *("config.yaml", "metrics.jsonl", "rollouts.jsonl", "checkpoints", "model"),
+    *("environment.json", "trained_prompts.npy", "eval/step-*.jsonl"),
+)
 INPUTS = {
     "data_fingerprint": "the rows of data.train",
     "weights_fingerprint": "the weights of model",
-    "files_fingerprint": "the config, tokenizer or chat template of model",
+    "files_fingerprint": "the config, tokenizer, chat template or stop tokens of model",
     "frozen_fingerprint": "the weights of the teacher or the reference",
     "model_fingerprint": "the files of model",  # format 1's
 }
@@ -260,11 +263,11 @@ class RunFolder:
     def _check_ours(self, environment: dict[str, Any]) -> None:
         if environment.get("run_format", 0) > FORMAT:
             raise UserError(f"output: {self.path} was written by a newer trueup. Upgrade trueup.")
-        for name in () if "run_format" in environment else (*OUR_NAMES, self.environment.name):
-            if (self.path / name).exists():
+        for name in () if "run_format" in environment else OUR_NAMES:
+            for found in self.path.glob(name):
                 raise UserError(
-                    f"output: {self.path} is not a run folder, and its {name} would be "
-                    "overwritten. Choose another output."
+                    f"output: {self.path} is not a run folder, and its "
+                    f"{found.relative_to(self.path)} would be overwritten. Choose another output."
                 )
         for name in () if "run_format" in environment else ("config.json", "adapter_config.json"):
             if (self.path / name).exists():

@@ -28,6 +28,7 @@ from trueup.errors import Problems, UserError, note, speaking, warn
 from trueup.methods import FOR_SCORES
 from trueup.model.load import reward_tokenizer
 from trueup.model.lora import adapter_settings, resolve_lora
+from trueup.model.portable import PROBES
 from trueup.model.quantized import resolve_quantize
 from trueup.model.record import run_of
 from trueup.model.shape import Shape, shape_of
@@ -105,11 +106,14 @@ class Job:
     def fingerprints(self) -> dict[str, Any]:
         """Of all that the result rests on. It reads the weights, and so may download them."""
         sets = {name: rows.fingerprint for name, rows in self.held_out.items()}
+        source = self.source
+        splitting = [source.tokenizer.encode(text, verbose=False) for text in PROBES]
+        stops = sorted(source.stop_ids) if self.config.algorithm.samples_replies else []
         return {
             "data_fingerprint": self.batches.groups.fingerprint,
             "eval_fingerprint": digest_of_json(sets),
-            "weights_fingerprint": self.source.weights_fingerprint,
-            "files_fingerprint": self.source.files_fingerprint,
+            "weights_fingerprint": source.weights_fingerprint,
+            "files_fingerprint": digest_of_json([source.files_fingerprint, splitting, stops]),
             "frozen_fingerprint": digest_of_json(
                 {role: source.weights_fingerprint for role, source in self.frozen.items()}
             ),

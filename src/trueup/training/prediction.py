@@ -27,6 +27,7 @@ from trueup.training.assemble import Learner
 from trueup.training.job import Job
 
 NAME = "predictions.jsonl"  # where `output` is a folder
+OTHER_FORMATS = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".gz", ".zst")
 CPU_CHUNK, ACCELERATOR_CHUNK = 256, 1024  # replies for each process; a kill loses at most these
 PLACE = re.compile(r"(.*?)(?:, row \d+)?, (?:line|row) (\d+)", re.DOTALL)
 DECIDING = (
@@ -35,6 +36,9 @@ DECIDING = (
     "quantize",
     "chat_template",
     "rope_scaling.",
+    "data.chat",
+    "tools",
+    "environment",
     "rewards",
     "rollout.",
     "vision.",
@@ -82,8 +86,17 @@ def job_to_predict(config: Config, world: World) -> Job:
         raise
 
 
-def predict_into(output: Path, job: Job) -> Path:
-    world, path = job.world, output / NAME if output.is_dir() else output
+def file_to_predict(output: str) -> Path:
+    path = Path(output).expanduser()
+    if path.is_dir() or output.endswith(os.sep):
+        return path / NAME
+    if path.suffix.lower() in OTHER_FORMATS:
+        raise UserError(f"output: predict writes JSONL, not {path.suffix}. Name a .jsonl file.")
+    return path
+
+
+def predict_into(path: Path, job: Job) -> Path:
+    world = job.world
     identity, size = _identity(job), CPU_CHUNK if world.device.type == "cpu" else ACCELERATOR_CHUNK
     size = max(1, size // job.config.eval.samples) * world.size
     with ExitStack() as held:
@@ -143,7 +156,8 @@ def _identity(job: Job) -> str:
     config, plain = job.config, leaves(job.config.as_plain())
     names = (n for n in plain if n.startswith(DECIDING) and not n.startswith(FREE_TO_CHANGE))
     how = config.eval.samples, config.eval.temperature, config.data.max_length
-    return digest_of_json([job.fingerprints, {name: plain[name] for name in names}, how])
+    stops = sorted(job.template.stop_ids)
+    return digest_of_json([job.fingerprints, {name: plain[name] for name in names}, how, stops])
 
 
 @contextmanager
