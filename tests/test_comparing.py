@@ -195,6 +195,7 @@ def test_a_sweep_of_8_seeds_has_a_loser_in_at_most_5_percent():
 
 LOW, HIGH = (lines(np.arange(9) + gap, "loss", range(1, 10)) for gap in (0, 1))
 METHOD = {"method": "m", "rewards.0.name": "math"}
+EDITED = "code_fingerprints.environment"
 
 
 @pytest.mark.parametrize(
@@ -208,6 +209,12 @@ METHOD = {"method": "m", "rewards.0.name": "math"}
         (right(30), entry("b", right(9), METHOD | {"method": "n"}), "worse", None),
         (LOW, entry("b", HIGH, {"method": "n"}), "not compare", "another method"),
         (LOW, entry("b", HIGH, METHOD | {"m.beta": 2}), "not compare", "settings of the loss"),
+        (LOW, entry("b", HIGH, METHOD | {"apo.beta": 2}), "not compare", "settings of the loss"),
+        (LOW, entry("b", HIGH, METHOD | {"train.loss": "f"}), "not compare", "of the loss"),
+        (LOW, entry("b", HIGH, METHOD | {"train.lr": 1}), "worse", None),
+        (LOW, entry("b", HIGH, **{"code_fingerprints.method": "2"}), "not compare", "other code"),
+        (LOW, entry("b", HIGH, frozen_fingerprint="2"), "not compare", "another teacher"),
+        (right(30), entry("b", right(9), **{EDITED: "2"}), "not compare", "rewards"),
         (LOW, entry("b", lines(range(2, 11), "loss", range(2, 11))), "not compare", "tokenizer"),
         (LOW, entry("b", HIGH, files_fingerprint="2"), "worse", None),
         (lines([1, 2], "loss"), entry("b", HIGH[2:], files_fingerprint="2"), "no rows", "Perhaps"),
@@ -215,6 +222,7 @@ METHOD = {"method": "m", "rewards.0.name": "math"}
 )
 def test_the_table_says_what_does_not_compare(leader, other, verdict, note):
     prints = dict.fromkeys(("data_fingerprint", "reward_fingerprints", "files_fingerprint"), "1")
+    prints |= dict.fromkeys(("code_fingerprints.method", "frozen_fingerprint", EDITED), "1")
     _, _, second, *notes = table([other, entry("a", leader, METHOD, **prints)]).splitlines()
     assert verdict in second
     assert note in notes[-1] if note else not notes

@@ -256,3 +256,11 @@ def test_predict_writes_what_its_output_says(asking, tmp_path):
     assert path == tmp_path / "new/predictions.jsonl" and len(tiny.read_lines(path)) == 7
     with pytest.raises(UserError, match=r"writes JSONL, not \.CSV"):
         trueup.predict(asking("a.CSV"))
+
+
+def test_an_accuracy_is_a_share(train):
+    rows = [{"prompt": f"Q{n}", "chosen": "aaa", "rejected": "bb"} for n in range(6)]
+    result = train("dpo", data__train=rows, data__eval=rows, train={"steps": 2, "lr": 1e-2})
+    last = result.metrics[-1]
+    assert {last["eval/accuracy"], *(line["accuracy"] for line in saved(result, 2))} == {1}
+    assert last["eval/accuracy_low"] == pytest.approx(0.61, abs=0.01)  # Wilson's, for 6 of 6

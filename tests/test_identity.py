@@ -405,3 +405,43 @@ def test_a_users_file_is_not_taken_for_a_runs(train, tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(UserError, match=f"its {name} would be overwritten"):
         train(output=tmp_path)
+
+
+STOPPING = {"steps": 2, "lr": 1e-9, "max_hours": 1e-9}
+
+
+def test_another_reward_is_no_gain(configure, capsys, tmp_path):
+    scored = {"data__eval": tiny.CONVERSATIONS, "rollout__max_new_tokens": 2, "train": STOPPING}
+    run = trueup.train(configure(rewards=[lambda completion: 0], **scored)).output
+    trueup.train(configure(rewards=[lambda completion: 7], output=run, **scored))
+    said, page = capsys.readouterr().err, (run / "report.html").read_text()
+    assert "eval/reward/mean went" not in said + page and "eval/loss stayed" in said
+    assert all("eval/reward/mean was measured in another way" in text for text in (said, page))
+    card = (trueup.export(run, tmp_path / "out") / "README.md").read_text()
+    assert "`eval/reward/mean` | 5 |  | 7 |" in card and "`eval/loss` | 5 |  |" not in card
+
+
+def test_an_edited_loss_starts_the_best_anew(configure, capsys, tmp_path):
+    code = "def loss(outputs, pack):\n    return -(pack.weight * outputs.logprobs).sum()"
+    (file := tmp_path / "own.py").write_text(code)
+    held_out = {"data__eval": tiny.CONVERSATIONS, "eval__every": 1, "checkpoint__best": "eval/loss"}
+    trueup.train(config := configure(train=STOPPING | {"loss": f"{file}:loss"}, **held_out))
+    file.write_text(f"{code} * 2")
+    assert (trueup.train(config).output / "checkpoints/best").resolve().name == "step-2"
+    said = capsys.readouterr().err
+    assert "starts anew" in said and "made the model worse" not in said
+
+
+def test_a_branchs_card_has_the_run_that_it_carries_on(train, tmp_path):
+    held_out = {"data__eval": tiny.CONVERSATIONS[:1]}
+    first = train(output=tmp_path / "first", **held_out)
+    second = train(output=tmp_path / "second", resume_from=first.output, train__steps=3, **held_out)
+    card = (trueup.export(second.output, tmp_path / "out") / "README.md").read_text()
+    assert "| `first` | `sft` | all | 1 |" in card and "| `second` | `sft` | all | 2 to 3 |" in card
+    assert f"| `eval/loss` | 1 | {first.metrics[-1]['eval/loss']:.4g} |" in card
+    shutil.rmtree(first.output)
+    train(output=first.output)
+    assert (
+        "| `first` |"
+        not in (trueup.export(second.output, tmp_path / "b") / "README.md").read_text()
+    )

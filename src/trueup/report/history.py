@@ -3,9 +3,10 @@
 import json
 import math
 import os
+import re
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from trueup.report.scores import FIELDS, Line
 
 Folder = str | os.PathLike[str]
 THUMBNAILS = "images"  # in a run's folder, each named by its key
+OF_THE_ANSWERS = re.compile(r"(^|/)(reward|response_length|turns|tools)/|@")
 
 
 @dataclass
@@ -86,6 +88,17 @@ def _checked(line: Any) -> Line:
     if not all(isinstance(line.get(name), kind) for name, kind in kinds.items()):
         raise ValueError(line)
     return dict(line)
+
+
+def is_measured_alike(environment: Mapping[str, Any], metric: str) -> bool:
+    """In a run's first and last evaluation: a resume may bring other rewards, or other code."""
+    kind = "answers_scoring" if OF_THE_ANSWERS.search(metric) else "loss_scoring"
+    return environment.get(f"first_{kind}") == environment.get(kind)
+
+
+def has_the_same_rows(environment: Mapping[str, Any]) -> bool:
+    """In a run's first and last evaluation."""
+    return environment.get("first_eval_fingerprint") == environment.get("eval_fingerprint")
 
 
 def read_runs(folders: Sequence[Folder]) -> list[Run]:

@@ -19,9 +19,9 @@ import numpy as np
 
 from trueup.batch.images import marks_in
 from trueup.report import rows
-from trueup.report.history import THUMBNAILS, Curve, Run, names_of, whole_lines
+from trueup.report.history import THUMBNAILS, Curve, Run, is_measured_alike, names_of, whole_lines
 from trueup.report.ranking import Ranking, entry_of
-from trueup.report.scores import QUALIFIER, count_rows, digits_of, figures
+from trueup.report.scores import MEASURED_OTHERWISE, QUALIFIER, count_rows, digits_of, figures
 from trueup.report.turns import episode
 
 SIGNATURE = '<meta name="generator" content="trueup report">'
@@ -139,6 +139,13 @@ def _summary(run: Run, name: str) -> dict[str, Any]:
             f"metrics.jsonl is damaged at line {lines[0]:,}. Lines left out: {len(lines):,}."
         )
     notes += [f"{file} is damaged. Its rows are left out." for file in sorted(run.damaged_files)]
+    notes += [
+        f"{metric} {MEASURED_OTHERWISE}"
+        for metric in HEADLINES
+        if metric.startswith("eval/")
+        and metric in run.metrics_at(min(run.evaluated_steps, default=0))
+        and not is_measured_alike(run.environment, metric)
+    ]
     headline = next((metric for metric in HEADLINES if finite.get(metric)), None)
     return {
         "name": name,

@@ -9,6 +9,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
+from trueup.config import Config
 from trueup.errors import printable
 from trueup.report import noise
 from trueup.report.history import Run
@@ -25,7 +26,8 @@ from trueup.report.scores import (
 )
 
 BESIDE_THE_POINT = re.compile(r"output$|log\.|check\.")
-OF_REWARDS = re.compile(r"rewards\b(?!\.\d+\.(timeout|retries)$)")
+OF_REWARDS = re.compile(r"environment\b|rewards\b(?!\.\d+\.(timeout|retries)$)")
+OF_THE_LOSS = ("teacher", "train.normalize", "train.loss")  # beside the method's own section
 MOST_SETTINGS = 4
 LONGEST_VALUE = 40  # characters
 
@@ -167,9 +169,11 @@ def _verdict(change: Change) -> str:
     return verdict + (f", of {count_rows(len(change.pairs))} in common" if change.unmatched else "")
 
 
-def _differ(one: Entry, other: Entry, fingerprint: str) -> bool:
-    prints = [entry.environment.get(fingerprint) for entry in (one, other)]
-    return all(prints) and prints[0] != prints[1]
+def _differ(one: Entry, other: Entry, *kinds: str) -> bool:
+    """In a fingerprint that both have, and whose name starts so."""
+    names = (name for name in one.environment if name.startswith(kinds))
+    pairs = ((one.environment[name], other.environment.get(name)) for name in names)
+    return any(ours and theirs and ours != theirs for ours, theirs in pairs)
 
 
 def _obstacle(one: Entry, other: Entry, headline: str, change: Change | None) -> str | None:
@@ -178,19 +182,21 @@ def _obstacle(one: Entry, other: Entry, headline: str, change: Change | None) ->
     changed = [name for name in names if one.settings.get(name) != other.settings.get(name)]
     if headline == "reward/mean":
         labels = [reward_labels(entry.lines) for entry in (one, other)]
-        code = (name for name in one.environment if name.startswith("reward_fingerprints"))
         if (
             (all(labels) and labels[0] != labels[1])
             or any(map(OF_REWARDS.match, changed))
-            or any(_differ(one, other, name) for name in code)
+            or _differ(one, other, "reward_fingerprints", "code_fingerprints.environment")
         ):
             return "Scored by other rewards than the leader"
     if headline == "loss":
-        of_the_loss = (f"{one.settings.get('method')}.", "teacher", "train.normalize")
         if "method" in changed:
             return "Of another method than the leader, so the losses do not compare"
-        if any(name.startswith(of_the_loss) for name in changed):
+        if any(n in OF_THE_LOSS or n.partition(".")[0] not in Config.model_fields for n in changed):
             return "Of other settings of the loss than the leader, so the losses do not compare"
+        if _differ(one, other, "code_fingerprints.method", "code_fingerprints.train.loss"):
+            return "Of other code of the loss than the leader, so the losses do not compare"
+        if _differ(one, other, "frozen_fingerprint"):
+            return "Of another teacher or reference than the leader, so the losses do not compare"
         if change and _varies(_proportions(change)):
             return "Of another tokenizer, template or length limit, so the losses do not compare"
     return None

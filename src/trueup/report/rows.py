@@ -3,11 +3,20 @@
 import heapq
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from trueup.report.history import Run
+from trueup.report.history import Run, is_measured_alike
 from trueup.report.ranking import Entry, Ranking, reward_labels
-from trueup.report.scores import FIELDS, Change, Row, compare, describe_change, scored
+from trueup.report.scores import (
+    FIELDS,
+    MEASURED_OTHERWISE,
+    Change,
+    Row,
+    compare,
+    describe_change,
+    scored,
+)
 from trueup.report.turns import as_text
 
 SHOWN = 5  # on either side
@@ -67,8 +76,11 @@ def _since_the_first(run: Run, entry: Entry, headline: str) -> list[Shelf]:
     change = compare(scored(lines, headline), scored(entry.lines, headline), headline)
     if headline == "reward/mean" and reward_labels(lines) != reward_labels(entry.lines):
         shelf.sentences = ["The two were scored by different rewards, and do not compare."]
+    elif not is_measured_alike(run.environment, headline):
+        shelf.sentences = [f"eval/{headline} {MEASURED_OTHERWISE}"]
     elif change:
-        shelf.sentences = describe_change(lines, entry.lines)
+        is_alike = partial(is_measured_alike, run.environment)
+        shelf.sentences = describe_change(lines, entry.lines, is_alike)
         shelf.sides = _sides(change, f"step {first:,}", f"step {entry.step:,}")
     else:
         shelf.sentences = ["The two share no scored rows, or a score is not finite."]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ Line = Mapping[str, Any]
 FIELDS = {"reward/mean": "reward", "accuracy": "accuracy", "loss": "loss"}  # the best first
 HEADLINE = re.compile(r"eval/(?:(?!reward/)([^/]+)/)?(reward/mean|accuracy|loss)")
 QUALIFIER = re.compile(r"eval/(.+/)?(rows|(reward/mean|accuracy|loss)_(low|high|rows))")
+MEASURED_OTHERWISE = "was measured in another way at the start, and does not compare with that."
 
 
 class Row(NamedTuple):
@@ -200,11 +201,18 @@ def compare(before: Sets, after: Sets, headline: str) -> Change | None:
     return Change(headline, start, end, p, pairs, unmatched - 2 * len(pairs))
 
 
-def describe_change(before_lines: Iterable[Line], after_lines: Iterable[Line]) -> list[str]:
+def describe_change(
+    before_lines: Iterable[Line],
+    after_lines: Iterable[Line],
+    is_alike: Callable[[str], bool] = lambda headline: True,
+) -> list[str]:
     """A sentence for each headline that both have, and for each named set's."""
     before_lines, after_lines, sentences = list(before_lines), list(after_lines), []
     for headline in FIELDS:
         before, after = scored(before_lines, headline), scored(after_lines, headline)
+        if before and after and not is_alike(headline):
+            sentences.append(f"eval/{headline} {MEASURED_OTHERWISE}")
+            continue
         parts = {"": (before, after)} | {
             name: ({name: before[name]}, {name: after[name]})
             for name in before

@@ -4,7 +4,9 @@ import math
 import re
 import statistics
 from collections import Counter
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,7 +17,7 @@ from trueup.methods.online import GroupRelative
 from trueup.model.selfcheck import TOLERANCE
 from trueup.model.source import ModelSource
 from trueup.report import NAME, scores
-from trueup.report.history import read_tree
+from trueup.report.history import has_the_same_rows, is_measured_alike, read_tree
 from trueup.run.folder import RunFolder
 
 PATIENCE = 3  # steps in a row; one alone may be chance
@@ -107,17 +109,18 @@ def describe_scores(folder: RunFolder) -> None:
     sentences = scores.describe(evaluated[-1]) if evaluated else []
     if evaluated[1:]:
         first, last = (folder.read_evaluation(evaluated[end]["step"]) for end in (0, -1))
-        sentences += scores.describe_change(first, last)
+        is_alike = partial(is_measured_alike, folder.read_environment())
+        sentences += scores.describe_change(first, last, is_alike)
     if sentences:
         note("\n".join([*sentences, f"{folder.path / NAME} shows the rows."]))
 
 
-def describe_change(metrics: list[Metrics], same_evaluation: bool) -> None:
+def describe_change(metrics: list[Metrics], environment: dict[str, Any]) -> None:
     worse = []
     first, last = metrics[0], metrics[-1]
     names = [name for name in last if re.fullmatch(r"eval/([^/]+/)?(loss|reward/mean)", name)]
-    for name in names if same_evaluation else ():
-        if name in first and first[name] is not None:
+    for name in names if has_the_same_rows(environment) else ():
+        if first.get(name) is not None and is_measured_alike(environment, name):
             before, after = first[name], math.nan if last[name] is None else last[name]
             harm = after - before if name.endswith("loss") else before - after
             if not harm <= NOTICEABLE * abs(before):

@@ -85,10 +85,15 @@ def _losses(trainer: Trainer, groups: dict[int, Group]) -> tuple[Metrics, dict[i
         for group, own, weight in zip(some, sums, weights, strict=True):
             if weight and id(group.source) in places:
                 row = {name: own[name] * len(some) / weight for name in HEADLINES if name in own}
-                scores[places[id(group.source)]] = row | {"weight": weight}
+                scores[places[id(group.source)]] = _exact(row) | {"weight": weight}
     if not count:
         raise SharedError(f"method {trainer.config.method} keeps none of the rows to evaluate.")
-    return {name: total / count for name, total in totals.items()}, scores
+    return _exact({name: total / count for name, total in totals.items()}), scores
+
+
+def _exact(figures: Metrics) -> Metrics:
+    """Weights in float32 leave an accuracy of 1 a little above or below that."""
+    return {name: round(x, 6) if name == "accuracy" else x for name, x in figures.items()}
 
 
 def _weights(groups: list[Group], by_targets: bool) -> list[float]:

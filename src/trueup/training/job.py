@@ -38,7 +38,7 @@ from trueup.report.history import read_tree
 from trueup.rollout.episodes.tools import Toolbox
 from trueup.rollout.rewards import Scorer
 from trueup.run import format1
-from trueup.run.folder import FREE_TO_CHANGE, first_format, past_of
+from trueup.run.folder import ALSO_FREE, FREE_TO_CHANGE, first_format, past_of
 
 ROWS_LOOKED_AT = 1000
 
@@ -128,13 +128,28 @@ class Job:
         return format1.sampled_fingerprint(self.source) if is_sampled else self.fingerprints[name]
 
     @property
+    def scoring(self) -> dict[str, str]:
+        """Hashes of what a resume may change in how the loss and the answers are measured."""
+        config, known = self.config, self.fingerprints
+
+        def code_of(*settings: str) -> list[str]:
+            return [v for k, v in known["code_fingerprints"].items() if k.startswith(settings)]
+
+        plain = leaves({name: config.as_plain().get(name) for name in ("rewards", "rollout")})
+        plain = {
+            k: v
+            for k, v in plain.items()
+            if not (k.startswith(FREE_TO_CHANGE) or ALSO_FREE.match(k))
+        }
+        draws = [config.eval.samples, config.eval.temperature]
+        loss = [code_of("method", "train.loss"), config.algorithm.samples_replies and draws]
+        answers = [known["reward_fingerprints"], code_of("tools", "environment"), plain, draws]
+        return {"loss_scoring": digest_of_json(loss), "answers_scoring": digest_of_json(answers)}
+
+    @property
     def origin(self) -> dict[str, Any]:
         """What a run that continues from this one's checkpoints must have in common with it."""
         config, known = self.config, self.fingerprints
-        scoring = [known["eval_fingerprint"], known["reward_fingerprints"]]
-        if config.rewards and not config.is_rewarded:  # then these may change as the run goes on
-            plain = leaves({name: config.as_plain()[name] for name in ("rewards", "rollout")})
-            scoring.append({k: v for k, v in plain.items() if not k.startswith(FREE_TO_CHANGE)})
         return {
             "method": config.algorithm.name(),
             "model": [known["weights_fingerprint"], known["files_fingerprint"]],
@@ -148,7 +163,7 @@ class Job:
                 config.seed,
                 config.data.shuffle,
             ],
-            "scoring": digest_of_json([scoring, config.eval.samples, config.eval.temperature]),
+            "scoring": digest_of_json([known["eval_fingerprint"], self.scoring]),
             "first_format": self.first_format,
         }
 

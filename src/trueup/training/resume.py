@@ -11,7 +11,7 @@ from trueup.batch.images import marks_in
 from trueup.batch.records import Metrics
 from trueup.data.values import texts_in
 from trueup.errors import UserError, note, warn
-from trueup.model.record import CHECKSUMS, REWRITE
+from trueup.model.record import CHECKSUMS, REWRITE, run_of
 from trueup.run import alarms, checkpoints
 from trueup.run.folder import RunFolder, remember_prompts, wait_until_seen
 from trueup.run.sinks import Sinks
@@ -43,15 +43,13 @@ def train_in(
             return
         if earlier:
             job.config = folder.with_earlier_choices(job.config)
-        identity = _identity(job, earlier)
-        last = _train(folder, job, identity, held, assemble, transcript, deadline)
+        last = _train(folder, job, earlier, held, assemble, transcript, deadline)
     if last is None:
         return
     note(f"Saved the model in {folder.model}.")
     if world.is_main:
-        is_same = identity["first_eval_fingerprint"] == identity["eval_fingerprint"]
         alarms.describe_scores(folder)
-        alarms.describe_change(folder.read_metrics(), is_same)
+        alarms.describe_change(folder.read_metrics(), folder.read_environment())
         alarms.describe_best(folder.path, last)
         alarms.describe_serving(job.source, bool(job.config.lora), folder.path)
 
@@ -70,31 +68,44 @@ def _identity(job: Job, earlier: dict[str, Any]) -> dict[str, Any]:
         if len({*world.gather(fingerprints[name])}) > 1:
             raise UserError(f"{what} differs between the nodes. Give all the same files.")
     model = Path(job.config.model).expanduser()
-    first = earlier.get("first_eval_fingerprint", fingerprints["eval_fingerprint"])
     return fingerprints | {
         "run_id": world.on_main(lambda: earlier.get("run_id", uuid.uuid4().hex[:12])),
         "model_path": str(model.resolve()) if model.is_dir() else job.config.model,
         "first_format": job.first_format,
-        "first_eval_fingerprint": first,
         "splits_by_position": job.past.splits_by_position,
     }
+
+
+def _beginning(job: Job, earlier: dict[str, Any]) -> dict[str, Any]:
+    """How the rows are scored, now and in the run's first evaluation."""
+    now = job.scoring | {"eval_fingerprint": job.fingerprints["eval_fingerprint"]}
+    return now | {f"first_{name}": earlier.get(f"first_{name}", now[name]) for name in now}
+
+
+def _branch(checkpoint: Path, step: int) -> dict[str, Any]:
+    run = run_of(checkpoint)
+    its_id = run and RunFolder(str(run)).read_environment().get("run_id")
+    return {"run": run and str(run), "run_id": its_id, "step": step}
 
 
 def _train(
     folder: RunFolder,
     job: Job,
-    identity: dict[str, Any],
+    earlier: dict[str, Any],
     held: ExitStack,
     assemble: Callable[[Job], Learner],
     transcript: Transcript,
     deadline: Deadline,
 ) -> int | None:
     """Returns the last step, or None if the time has run out before it."""
-    world, origin = job.world, job.origin
+    world, origin, identity = job.world, job.origin, _identity(job, earlier)
     own = checkpoints.newest_whole(folder.checkpoints, world)
     start: tuple[Path, checkpoints.State] | None = own
+    identity |= _beginning(job, earlier if own else {})  # or it evaluates its start anew
+    identity["branch"] = earlier.get("branch")
     if not own and job.config.resume_from:
         start = checkpoints.find_branch(job.config, origin, job.source, world)
+        identity["branch"] = _branch(start[0], start[1]["step"])
     for source in (
         job.source,
         *job.frozen.values(),

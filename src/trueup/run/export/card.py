@@ -14,7 +14,7 @@ from trueup.config.secrets import redacted
 from trueup.errors import UserError, speaking
 from trueup.model.record import fingerprint
 from trueup.model.source import ModelSource, find_model
-from trueup.report.history import read_tree
+from trueup.report.history import has_the_same_rows, is_measured_alike, read_tree
 from trueup.run import format1
 from trueup.run.export.serving import Serving
 from trueup.run.folder import RunFolder
@@ -38,6 +38,16 @@ class Stage:
     step: int | None
     settings: dict[str, Any]
     environment: dict[str, Any]
+
+    @classmethod
+    def of(cls, run: Path, step: int | None) -> "Stage":
+        folder = RunFolder(str(run))
+        return cls(run, step, read_tree(folder.config), folder.read_environment())
+
+    @property
+    def branch(self) -> dict[str, Any]:
+        """The run and the step that `resume_from` named."""
+        return self.environment.get("branch") or {"run": None, "step": 0}
 
     @property
     def start(self) -> str:
@@ -88,11 +98,12 @@ def _stages(source: ModelSource) -> list[Stage]:
     """The first one first, as far back as the runs are still there and unchanged."""
     stages: list[Stage] = []
     while source.run and source.run not in (stage.folder for stage in stages):
-        folder = RunFolder(str(source.run))
-        stage = Stage(
-            source.run, source.record.step, read_tree(folder.config), folder.read_environment()
-        )
-        stages.insert(0, stage)
+        stages.insert(0, stage := Stage.of(source.run, source.record.step))
+        while (branch := stages[0].branch)["run"]:
+            trunk = Stage.of(Path(branch["run"]), branch["step"])
+            if trunk.environment.get("run_id", "") != branch["run_id"]:
+                break
+            stages.insert(0, trunk)
         if not Path(stage.start).is_absolute():
             break
         with suppress(UserError), speaking(False):
@@ -125,13 +136,13 @@ def _base(source: ModelSource, stages: list[Stage]) -> tuple[str, str | None, bo
 def _training(stages: list[Stage]) -> str:
     rows = [["run", "method", "weights", "steps", "data", "evaluated on"]]
     for stage in stages:
-        holdout = stage.settings.get("data.holdout")
+        holdout, first = stage.settings.get("data.holdout"), stage.branch["step"]
         held_out = [stage.sources("eval"), holdout and f"a holdout of {_code(holdout)}"]
         rows.append([
             _code(stage.folder.name),
             _code(stage.settings.get("method")),
             "LoRA" if "lora.rank" in stage.settings else "all",
-            f"{stage.step:,}",
+            f"{first + 1:,} to {stage.step:,}" if first else f"{stage.step:,}",
             stage.sources("train"),
             "; ".join(filter(None, held_out)),
         ])  # fmt: skip
@@ -148,12 +159,12 @@ def _scores(stage: Stage) -> str:
             for k, v in line.items()
             if k.startswith("eval/")
         }
-        for step in (0, stage.step)
+        for step in (stage.branch["step"], stage.step)
     )
     if not own:
         return f"Step {stage.step:,} was not evaluated."
-    if len({stage.environment.get(f"{which}eval_fingerprint") for which in ("", "first_")}) > 1:
-        start = {}  # of other rows
+    start = start if has_the_same_rows(stage.environment) else {}
+    start = {k: v for k, v in start.items() if is_measured_alike(stage.environment, k)}
     rows = [["metric", "rows", "before", f"step {stage.step:,}"]]
     for name in own:
         is_bound = name.endswith(BOUNDS) and name.rpartition("_")[0] in own
