@@ -34,6 +34,14 @@ def test_patience_finishes_the_run_also_across_resumes(configure, interrupt):
     assert trueup.train(config).metrics == result.metrics and result.model.exists()
 
 
+def test_a_run_that_a_callback_has_finished_stays_finished(configure):
+    config = configure(callbacks=[lambda metrics, run: metrics["step"] == 2 and run.stop()], **PLAN)
+    weights = trained(result := trueup.train(config))
+    shutil.rmtree(result.model)
+    again = trueup.train(config)
+    assert again.metrics == result.metrics and torch.equal(trained(again), weights)
+
+
 def test_patience_counts_evaluations(train):
     best = {"metric": "eval/loss", "mode": "max", "patience": 2}
     result = train(data__eval=tiny.CONVERSATIONS, eval__every=2, checkpoint__best=best, **PLAN)

@@ -44,6 +44,7 @@ class Checkpoints:
     start: float | None = None  # the untrained model's value of that metric
     is_logged: bool = False  # whether that metric has been seen
     stale: int = 0  # the times that it has been seen since the best
+    is_stopped: bool = False  # whether a callback has finished the run
     newest: Path | None = None  # for the loop to take
     slowest: float = 0.0  # seconds, of any step with its evaluation
     tried: int = 0  # the last step that a save was begun for
@@ -157,6 +158,7 @@ class Checkpoints:
                 )
         if is_own:
             self._restore_best(state)
+            self.is_stopped = bool(state.get("stopped") and self.config.callbacks)
             self.slowest = state.get("slowest", 0.0)
             self.backend.world.on_main(lambda: self._tidy(state["step"], self.best))
 
@@ -195,6 +197,7 @@ class Checkpoints:
             "method": self.method_state,
             "best": self.best,
             "stale": self.stale,
+            "stopped": self.is_stopped,
             "slowest": self.slowest,
             "start": {best.metric: self.start} if best else {},
             "origin": self.origin,

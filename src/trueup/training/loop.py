@@ -107,7 +107,8 @@ class Loop:
             self._evaluate_and_log(unevaluated, [])
             self.checkpoints.save(steps_done)
         step = steps_done
-        self.last = step if self.checkpoints.is_out_of_patience else self.last
+        if self.checkpoints.is_out_of_patience or self.checkpoints.is_stopped:
+            self.last = step
         self.deadline.is_near()
         while (step := step + 1) <= self.last:
             metrics, groups = take_step(self.trainer, self.batches, step, self.batches.read_ahead)
@@ -152,6 +153,7 @@ class Loop:
                 self.checkpoints.background.wait()
             written, self.checkpoints.newest = self.checkpoints.newest, None
             wishes, best = self.callbacks(metrics, written), is_best()
+            self.checkpoints.is_stopped = "stop" in wishes
             if self.checkpoints.is_out_of_patience and step < self.last:
                 note(f"The run is finished at step {step}: checkpoint.best.patience has run out.")
                 wishes.add("stop")
