@@ -89,7 +89,7 @@ def test_edits_before_a_resume_are_named(configure, interrupt, command, tmp_path
     assert "train.lr was 0.01 and is now 0.5" in command("train", saved)[2]
     edit(saved, "lr: 0.5", "lr: 0.01")
     edit(tmp_path / "m/config.json", "10000.0", "20000.0")
-    assert "the config, tokenizer or chat template of model have" in command("train", saved)[2]
+    assert "tokenizer, chat template or stop tokens of model have" in command("train", saved)[2]
     edit(tmp_path / "m/config.json", "20000.0", "10000.0")
     change_one_number(folder)
     assert "the weights of model have changed" in command("train", saved)[2]
@@ -238,6 +238,7 @@ HARMLESS = {"answer_key": "ground_truth_answer", "tokenizer": "Org/Big-7B", "key
 
 def judged(completions, answer, **given):
     assert {name: given[name] for name in SECRETS} == SECRETS
+    print("asking with", given["api_key"], given["headers"]["Authorization"])
     return tiny.vowels(completions, answer)
 
 
@@ -412,8 +413,12 @@ STOPPING = {"steps": 2, "lr": 1e-9, "max_hours": 1e-9}
 
 def test_another_reward_is_no_gain(configure, capsys, tmp_path):
     scored = {"data__eval": tiny.CONVERSATIONS, "rollout__max_new_tokens": 2, "train": STOPPING}
-    run = trueup.train(configure(rewards=[lambda completion: 0], **scored)).output
-    trueup.train(configure(rewards=[lambda completion: 7], output=run, **scored))
+    run = trueup.train(
+        configure(rewards=[lambda completions: [0] * len(completions)], **scored)
+    ).output
+    trueup.train(
+        configure(rewards=[lambda completions: [7] * len(completions)], output=run, **scored)
+    )
     said, page = capsys.readouterr().err, (run / "report.html").read_text()
     assert "eval/reward/mean went" not in said + page and "eval/loss stayed" in said
     assert all("eval/reward/mean was measured in another way" in text for text in (said, page))
@@ -432,6 +437,7 @@ def test_an_edited_loss_starts_the_best_anew(configure, capsys, tmp_path):
     assert "starts anew" in said and "made the model worse" not in said
 
 
+@pytest.mark.slow
 def test_a_branchs_card_has_the_run_that_it_carries_on(train, tmp_path):
     held_out = {"data__eval": tiny.CONVERSATIONS[:1]}
     first = train(output=tmp_path / "first", **held_out)

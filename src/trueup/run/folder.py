@@ -299,13 +299,17 @@ def wait_until_seen(path: Path, world: World) -> None:
         time.sleep(0.5)
 
 
+def is_free_to_change(name: str) -> bool:
+    return name.startswith(FREE_TO_CHANGE) or bool(ALSO_FREE.match(name))
+
+
 def _changes(before: dict[str, Any], now: dict[str, Any], *free: str) -> list[str]:
     """How the rows are read may change, as long as their fingerprint does not."""
     return [
         f"{name} was {before.get(name)!r:.60} and is now {now.get(name)!r:.60}"
         for name in before | now
         if _spelled(name, before.get(name)) != _spelled(name, now.get(name))
-        and not (name.startswith((*FREE_TO_CHANGE, *free)) or ALSO_FREE.match(name))
+        and not (name.startswith(free) or is_free_to_change(name))
     ]
 
 

@@ -38,7 +38,7 @@ from trueup.report.history import read_tree
 from trueup.rollout.episodes.tools import Toolbox
 from trueup.rollout.rewards import Scorer
 from trueup.run import format1
-from trueup.run.folder import ALSO_FREE, FREE_TO_CHANGE, first_format, past_of
+from trueup.run.folder import first_format, is_free_to_change, past_of
 
 ROWS_LOOKED_AT = 1000
 
@@ -136,11 +136,7 @@ class Job:
             return [v for k, v in known["code_fingerprints"].items() if k.startswith(settings)]
 
         plain = leaves({name: config.as_plain().get(name) for name in ("rewards", "rollout")})
-        plain = {
-            k: v
-            for k, v in plain.items()
-            if not (k.startswith(FREE_TO_CHANGE) or ALSO_FREE.match(k))
-        }
+        plain = {k: v for k, v in plain.items() if not is_free_to_change(k)}
         draws = [config.eval.samples, config.eval.temperature]
         loss = [code_of("method", "train.loss"), config.algorithm.samples_replies and draws]
         answers = [known["reward_fingerprints"], code_of("tools", "environment"), plain, draws]

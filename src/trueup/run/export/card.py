@@ -99,7 +99,7 @@ def _stages(source: ModelSource) -> list[Stage]:
     stages: list[Stage] = []
     while source.run and source.run not in (stage.folder for stage in stages):
         stages.insert(0, stage := Stage.of(source.run, source.record.step))
-        while (branch := stages[0].branch)["run"]:
+        while (branch := stages[0].branch)["run"] not in (None, *(str(s.folder) for s in stages)):
             trunk = Stage.of(Path(branch["run"]), branch["step"])
             if trunk.environment.get("run_id", "") != branch["run_id"]:
                 break
