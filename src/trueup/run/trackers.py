@@ -95,7 +95,8 @@ class Wandb:
                 resume="allow",
                 reinit="create_new",
                 config=config.as_plain(),
-                settings=self.wandb.Settings(x_disable_meta=True),  # the command may hold a key
+                # The command, and what a reward prints, may hold a key.
+                settings=self.wandb.Settings(x_disable_meta=True, console="off"),
             )
         except Exception as error:
             raise UserError(
