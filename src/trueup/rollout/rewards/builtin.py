@@ -28,6 +28,7 @@ REASONING_ENDS = re.compile(r"</(?:seed:)?think>|\[/THINK\]|(?:assistant|<\|chan
 OF_THE_ANSWER = ("math", "exact", "json")
 Fields = dict[tuple[str, ...], Any]  # the values that are no filled objects, by their keys
 MAX_WORKERS = 8
+TAGGED = re.compile(r"<answer>(.*)</answer>", re.DOTALL)
 
 
 class Math:
@@ -53,9 +54,14 @@ class Exact:
     def __call__(self, completions: Completions, **columns: Any) -> Scores:
         pairs = zip(_texts(completions), columns[self.needs[0]], strict=True)
         return [
-            float(self._plain(text) in right) if (right := self._accepted(answer)) else None
+            float(bool(self._given(text) & right)) if (right := self._accepted(answer)) else None
             for text, answer in pairs
         ]
+
+    def _given(self, text: str) -> set[str]:
+        """The whole text, or what follows its reasoning, which may stand in tags."""
+        rest = REASONING_ENDS.split(text, maxsplit=1)[-1].removeprefix("<|message|>").strip()
+        return set(map(self._plain, (text, rest, (TAGGED.fullmatch(rest) or [rest] * 2)[1])))
 
     def _accepted(self, answer: Any) -> set[str]:
         if isinstance(answer, list | tuple):  # any of them, or the list as JSON
@@ -75,10 +81,7 @@ class Exact:
 class Json:
     """The reply is one JSON value and nothing else, so it cannot offer several for the choice."""
 
-    WRAPPERS = (
-        re.compile(r"<answer>(.*)</answer>", re.DOTALL),
-        re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE),
-    )
+    WRAPPERS = (TAGGED, re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE))
 
     def __init__(
         self, mode: Literal["valid", "equal", "fields"] = "equal", column: str = "answer"

@@ -132,7 +132,9 @@ class Caller:
     def _as_trl(self, items: list[Item], columns: list[str]) -> dict[str, Any]:
         as_given = not isinstance(self.function, RewardModel)  # a model reads the system prompt too
         prompts = [
-            (as_given and row.text_prompt) or row.prompt if c.messages is None else c["opening"]
+            (as_given and row.text_prompt) or row.prompt
+            if c.messages is None
+            else _opening(c, marked=not as_given)
             for row, c in items
         ]
         if items[0][1].messages is not None:  # an episode's turns hold their reasoning apart
@@ -190,6 +192,14 @@ class OwnReward(Caller):
     def _call(self, items: list[Item], columns: list[str], state: TrainerState) -> tuple[Log, Any]:
         log = Log(self.label, [row for row, _ in items])
         return log, [completion.episode.rewards.get(self.label) for _, completion in items]
+
+
+def _opening(episode: Completion, marked: bool) -> list[Message]:
+    """The mark is where the text from an environment's `reset` begins."""
+    *earlier, last = episode["opening"]
+    if marked and episode["observation"]:
+        last = last | {"plain_from": len(last["content"]) - len(episode["observation"])}
+    return [*earlier, last]
 
 
 def _as_a_turn(text: str) -> Message:

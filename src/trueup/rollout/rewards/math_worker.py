@@ -7,6 +7,8 @@ import os
 import re
 import signal
 import sys
+import unicodedata
+from decimal import Decimal
 from typing import Any
 
 import sympy
@@ -22,7 +24,21 @@ BETWEEN_BOXES = re.compile(r"(?:[\s$,]|\\[()]|\band\b|\bor\b)*")
 RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
 WORDS = re.compile(r"[^\W\d_]{2,}( [^\W\d_]+)*")
 CHOICE = re.compile(r"\(?([A-J])\)?")
-STATED = re.compile(r"(?i:answer\**(?: is|:)):?[\s*]*(?:(?i:option|choice) )?(.+)")
+CHOICES = re.compile(r"\(?[A-J]\)?(?:[,;/ ]|or|and)+\(?[A-J](?:[).,;]| or| and|$)")
+STATED = re.compile(r"(?:(?i:answer\**(?: is|:))|答案[是为:]):?[\s*]*(?:(?i:option|choice) )?(.+)")
+HEDGE = re.compile(r"(\S*\d\S*?),? or (\S*\d\S*)")
+# A date, numbers side by side, or a quantity in several units: math-verify would add or drop parts.
+SEQUENCE = re.compile(
+    r"\d{4}-\d\d?-\d\d?|\d+( \d+)+|(\d+ (?!or |to |and )[a-z]{2,},? ?(and )?){2,}"
+)
+# math-verify drops these, so two that differ in one would be equal: a number's base, a.m. or p.m.
+QUALIFIERS = (re.compile(r"^\d+_\{?(\d+)\}?$"), re.compile(r"(?i)\d:\d\d\W*([ap])\.?m\b"))
+SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
+SCALED = re.compile(
+    rf"(?<![\d/.,^])(\d[\d,]*(?:\.\d+)?) *(\\text\{{ *)?({'|'.join(SCALES)})(?![a-z])(?(2) *\}})"
+)
+LETTER = re.compile(r"\\(?:text|mbox|mathrm|begin|end)\{[^}]*\}|\\[a-zA-Z]+|([a-zA-Z])")
+SPARE_LETTERS = ("upsilon", "varsigma", "iota", "zeta", "xi", "chi")
 THOUSANDS = re.compile(r"(?<![\d.])\d{1,3}(?:(?:\\[,;: ]|,\\!|\{,\}|[ \u2009\u202f])\d{3})+(?!\d)")
 # math-verify would take any last letter for a unit, and 4t for 4. Here one is set as text, or is
 # a word that no product of variables spells.
@@ -44,19 +60,61 @@ ROUNDED = 1e-4  # of a number. math-verify rounds to six decimals, which makes a
 
 
 def score(reply: str, answer: str) -> float | None:
+    reply, answer = _in_ascii(reply), _in_ascii(answer)
     gold, found = final_answer(answer, is_bare=True), final_answer(reply, is_bare=False)
     right, given = _plain(gold[0]), _plain(_stated(found[0]))
     if choice := CHOICE.fullmatch(right):
         letter = re.match(r"\(?([a-zA-Z])([).:,;]| (because|since)|$)", given)
-        is_a_list = len(re.findall(r"(?:^| )\(?[A-J][).] ", given)) > 1
+        is_a_list = len(re.findall(r"(?:^| )\(?[A-J][).:] ", given)) > 1 or CHOICES.match(given)
         return float(letter is not None and letter[1].upper() == choice[1] and not is_a_list)
     # As mathematics, words are products of letters, and "listen" equals "silent".
     if WORDS.fullmatch(right):
         return float(given.casefold().removeprefix("\\") == right.casefold())
+    if SEQUENCE.fullmatch(right) and not THOUSANDS.fullmatch(right):
+        wanted, numbers = (re.findall(r"0*(\d+)", text) for text in (right, given))
+        is_prose = not (found[1] or found[0].startswith("\\boxed"))
+        return float((numbers[-len(wanted) :] if is_prose else numbers) == wanted)
+    gold, found = _with_capitals_apart(gold, found)
     if not (expected := _parse(*gold)):
         return None
+    if given == right and PROSE.search(right):
+        return 1.0
+    if re.match(r"not \S+$", given) or any(_differ(mark, right, given) for mark in QUALIFIERS):
+        return 0.0
+    if (hedge := HEDGE.fullmatch(given)) and getattr(expected[0], "is_number", False):
+        return float(all(score(f"#### {one}", answer) for one in hedge.groups()))
     parsed = _parse(*found)
     return float(verify(expected, parsed, timeout_seconds=None) and _agree(expected[0], parsed[0]))
+
+
+def _in_ascii(text: str) -> str:
+    """math-verify would pass over these signs, and read the digits beside them alone."""
+    text = re.sub("[\uff01-\uff5e¼-¾⅐-⅞]", lambda sign: _spelled(sign[0]), text)
+    text = re.sub(r"(?<![\d/])(\d+) (\d+)/(\d+)\b", r"\1\\frac{\2}{\3}", text)
+    text = re.sub(r"√(?:\(([^()]*)\)|([\d.]*\d|[a-z]))", r"\\sqrt{\1\2}", text)
+    text = re.sub(r"(?<!\S)-\\?\$(?=[\d.,]+(?:\s|$))", "-", text)
+    text = SCALED.sub(lambda n: f"{Decimal(n[1].replace(',', '')).scaleb(SCALES[n[3]]):f}", text)
+    return re.sub(r"(?<=[\u4e00-\u9fff])(?=-?\d)", " ", text).replace("。", ". ")
+
+
+def _spelled(sign: str) -> str:
+    above, _, below = unicodedata.normalize("NFKC", sign).partition("\u2044")
+    return f"\\frac{{{above}}}{{{below}}}" if below else above
+
+
+def _differ(mark: re.Pattern[str], *texts: str) -> bool:
+    return len({found[1].lower() for found in map(mark.search, texts) if found}) > 1
+
+
+def _with_capitals_apart(*answers: tuple[str, bool]) -> list[tuple[str, bool]]:
+    """To math-verify M is m. Where a formula has both, the capital becomes another letter."""
+    formulas = [_boxed(text) or "" if text.startswith("\\boxed{") else text for text, _ in answers]
+    used = [set(LETTER.findall(text)) for text in formulas if not PROSE.search(text)]
+    both = sorted({c for letters in used for c in letters if c.isupper() and c.lower() in letters})
+    others = {c: f"\\{name} " for c, name in zip(both, SPARE_LETTERS, strict=False)}
+    return [
+        (LETTER.sub(lambda c: others.get(c[0], c[0]), text), is_bare) for text, is_bare in answers
+    ]
 
 
 def _stated(text: str) -> str:
@@ -121,7 +179,9 @@ def _parse(text: str, is_bare: bool) -> list[Any]:
     text = re.sub(r"(?<![\w.])([\d.]+)[eE]([+-]?\d+)\b", r"\1\\times10^{\2}", text)
     text = re.sub("[⁰¹²³⁴-⁹⁻]+", lambda raised: f"^{{{raised[0].translate(RAISED)}}}", text)
     text = THOUSANDS.sub(lambda number: re.sub(r"\D", "", number[0]), text)
-    if text.startswith("\\boxed{") and (inside := _boxed(text)):
+    if re.fullmatch(r"\d+( \d+)+", _plain(text)):  # it would read their sum
+        text = f"${_plain(text).replace(' ', ', ')}$"
+    elif text.startswith("\\boxed{") and (inside := _boxed(text)):
         text = f"\\boxed{{{_without_unit(inside)}}}"
     elif is_bare and text and not PROSE.search(TEXT_COMMAND.sub("", text)):
         text = f"${_without_unit(text.removesuffix('.'))}$"
@@ -133,7 +193,7 @@ def _parse(text: str, is_bare: bool) -> list[Any]:
 
 
 def _in_dollars(word: re.Match[str]) -> str:
-    return f"${word[0].rstrip('.,')}$" if re.search(r"[\\^]", word[0]) else word[0]
+    return f"${word[0].rstrip('.,')}$" if re.search(r"[\\^]|^\d+[a-z]\W?$", word[0]) else word[0]
 
 
 def _boxed(text: str) -> str | None:

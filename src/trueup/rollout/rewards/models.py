@@ -1,6 +1,6 @@
 """A reward model as a reward: one of our runs, or any sequence classifier."""
 
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from trueup.batch.images import MARK
-from trueup.batch.records import Content, Group, as_ids
-from trueup.data.calls.plain import with_texts
+from trueup.batch.records import Content, Group, Message, as_ids
+from trueup.data.calls.plain import SEAM, PlainText, unguarded, with_texts
 from trueup.data.groups import scored_group
+from trueup.data.messages import joined
 from trueup.data.rendering import GREETING
 from trueup.data.rows import as_messages
 from trueup.data.template import CALL, Template
@@ -44,7 +45,7 @@ class RewardModel:
         self.is_encoder = source.config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
         self.limit = source.context_length - (SPARE_POSITIONS if self.is_encoder else 0)
         self.runner: PackRunner  # the job's, once its memory is settled
-        self.warned = False
+        self.warned = self.has_simplified = False
 
     @property
     def reads_packs(self) -> bool:
@@ -107,13 +108,10 @@ class RewardModel:
         sees = self.template.processor and self.reads_packs
         if not sees:
             prompt = with_texts(prompt, partial(MARK.sub, ""))
-        if not self.template.is_chat and isinstance(prompt, list):
-            prompt = "".join(f"{message['content']}\n\n" for message in prompt)
-            reply = "".join(message["content"] for message in as_messages(reply, "assistant"))
-        elif self.template.is_chat and not reply:
+        if self.template.is_chat and not reply:
             reply = [{"role": "assistant", "content": ""}]
         ids: list[int] = self.template.with_images(
-            as_ids(self.template.whole(prompt, reply)), prompt
+            as_ids(self._ids(prompt, reply)), prompt
         ).tolist()
         if len(ids) > self.limit and not self.warned:
             self.warned = True
@@ -121,6 +119,53 @@ class RewardModel:
                 f"The reward {self.label} reads {self.limit} tokens: longer texts lose their start."
             )
         return ids if len(ids) <= self.limit else ids[:1] + ids[1 - self.limit :]
+
+    def _ids(self, prompt: Content, reply: Content) -> list[int]:
+        """Neither a tool nor the policy can forge a turn by spelling one of its markers."""
+        template = self.template
+        if isinstance(prompt, str) and isinstance(reply, str) and template.takes_as_it_is(prompt):
+            return template.whole(prompt, reply)
+        opening = [
+            self._as_text(turn, turn["plain_from"]) if "plain_from" in turn else turn
+            for turn in as_messages(prompt, "user")
+        ]
+        turns = list(map(self._guarded, as_messages(reply, "assistant")))
+        if not template.is_chat:
+            text = "\n\n".join(turn["content"] for turn in opening + turns)
+            options = {"split_special_tokens": True} if SEAM in text else {}
+            return list(template.tokenizer.encode(unguarded(text), verbose=False, **options))
+        try:
+            return self._rendered(opening, turns)
+        except BadRow as problem:
+            ids = self._rendered(opening, _with_bare_calls(turns))
+            if not self.has_simplified:
+                self.has_simplified = True
+                warn(
+                    f"The reward {self.label} reads one call a turn, and no text beside it, where "
+                    f"its template cannot show more: {problem}."
+                )
+            return ids
+
+    def _rendered(self, opening: list[Message], turns: list[Message]) -> list[int]:
+        renderer, (messages, _) = self.template.renderer, joined(opening, turns)
+        renderer.refuse_what_is_lost(messages, None)
+        return self._plain.encode(renderer.render(messages, None, ask_for_reply=False))
+
+    def _guarded(self, turn: Message) -> Message:
+        """The policy's own words keep the special tokens that frame no turn, such as <think>."""
+        guard, controls = self._plain.guard, self._plain.controls
+        if turn["role"] != "assistant":
+            return self._as_text(dict(with_texts(turn, guard)) | {"content": turn["content"]})
+        markers = [controls[i] for i in self.template.markup_ids & controls.keys()]
+        calls = {key: turn[key] for key in turn.keys() & {"tool_calls"}}
+        return dict(with_texts(turn, partial(guard, only=markers)) | with_texts(calls, guard))
+
+    def _as_text(self, turn: Message, start: int = 0) -> Message:
+        return turn | {"content": self._plain.guard_fully(turn["content"], start)}
+
+    @cached_property
+    def _plain(self) -> PlainText:
+        return PlainText(self.template)
 
     def _log_odds(self, logits: Tensor) -> Tensor:
         if len(self.classes) == 1:
@@ -140,3 +185,14 @@ class RewardModel:
                 + suggest(str(name), map(str, self.classes))
             )
         return folded.index(str(name).lower())
+
+
+def _with_bare_calls(turns: list[Message]) -> list[Message]:
+    """Each call in a turn of its own, before its result. Those of the last turn have none."""
+    shown = []
+    for place, turn in enumerate(turns):
+        results = turns[place + 1 :]
+        for index, call in enumerate(turn.get("tool_calls", ())):
+            shown += [turn | {"content": "", "tool_calls": [call]}, *results[index : index + 1]]
+        shown += [] if "tool_calls" in turn or turn["role"] == "tool" else [turn]
+    return shown
