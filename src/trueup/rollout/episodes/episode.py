@@ -91,7 +91,7 @@ class Episode:
             row = {name: cell for name, cell in self.row.columns.items() if name not in ours}
             row = copy.deepcopy(row | {"prompt": self.messages})
             reset = _with_what_it_takes(self.environment.reset, row)
-            self.observation = text = _as_text((yield from self._needed("reset", reset)))
+            self.observation = text = self._said("reset", (yield from self._needed("reset", reset)))
             if text:
                 last = self.messages[-1]
                 last |= {"plain_from": len(last["content"]), "content": last["content"] + text}
@@ -238,7 +238,15 @@ class Episode:
             return []
         if said is None:
             return []
-        return [{"role": "user", "content": self._cut(_as_text(said)), "is_plain": True}]
+        return [{"role": "user", "content": self._cut(self._said("step", said)), "is_plain": True}]
+
+    def _said(self, what: str, value: Any) -> str:
+        """Gymnasium's tuples and whole messages would reach the model as Python writes them."""
+        first = value[0] if isinstance(value, list) and value else value
+        if isinstance(value, tuple | bool) or (isinstance(first, dict) and "role" in first):
+            cause = f"it returned {value!r:.60}, but should return the user's text alone, or None"
+            raise UserError(self._failure(what, redacted(cause, {})))
+        return _as_text(value)
 
     def _needed(self, what: str, function: Callable[[], Any]) -> Steps[Any]:
         """Of the environment's own, whose failure no model could mend."""

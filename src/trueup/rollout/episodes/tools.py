@@ -68,13 +68,18 @@ class Toolbox:
 
 
 def _schema(function: Callable[..., Any], setting: str) -> Schema:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise UserError(f"{setting}: {plugins.describe(function)} yields, but a tool must return.")
     try:
         return dict(get_json_schema(function))
     except Exception as error:  # a hint or a docstring can be wrong in any way
+        is_step = getattr(function, "__name__", "") == "step"
         raise UserError(
             f"{setting}: {plugins.describe(function)} cannot be described to the model. "
             f"{first_line(error).rstrip('.!')}. A tool needs type hints, and a docstring with "
             "each argument under `Args:`."
+            + " A step that answers as the user is written step(self, message)."
+            * is_step
         ) from None
 
 
@@ -82,10 +87,13 @@ def _kind(make: Callable[[], Any]) -> Kind:
     with plugins.blamed(f"environment: {plugins.describe(make)}"):
         trial = make()
     try:
-        members = inspect.getmembers(type(trial), inspect.isfunction)  # no property is evaluated
+        # Of the class, so that no property is evaluated.
+        members = inspect.getmembers(type(trial), lambda m: inspect.isfunction(inspect.unwrap(m)))
         methods = {name: getattr(trial, name) for name, _ in members if name[0] != "_"}
         if "reset" not in methods:
             raise UserError(f"environment: {type(trial).__name__} needs a method reset(**row).")
+        if "get_reward" in dir(trial) and "get_reward" not in methods:
+            raise UserError(f"environment: {type(trial).__name__}.get_reward should be a method.")
         # A `step` with other arguments is a tool, as it is in TRL.
         talks = "step" in methods and [*inspect.signature(methods["step"]).parameters] == [
             "message"
