@@ -22,9 +22,11 @@ import trueup
 from trueup import UserError, preflight
 from trueup.config import load_config
 from trueup.config.deepspeed import with_deepspeed_file
+from trueup.distributed.world import World
 from trueup.engine.backend import Backend
 from trueup.engine.optimizer import Optimizer
 from trueup.engine.runner import PackRunner
+from trueup.errors import Problems
 from trueup.methods.sft import Sft
 from trueup.model import attention, layers
 from trueup.model.kernels.segments import SegmentAttention
@@ -32,6 +34,7 @@ from trueup.model.layers import LeanMlp
 from trueup.model.selfcheck import jittered
 from trueup.preflight import proofs
 from trueup.preflight.findings import Findings
+from trueup.preflight.inspection import inspect
 from trueup.preflight.proofs import short_rows
 from trueup.preflight.rows import SKIPPED
 from trueup.run.alarms import Alarms
@@ -451,3 +454,15 @@ def test_a_chain_passes(train, configure, adapter):
     reward = train("reward", model=adapter, train__lr=1e-2)
     config = configure("ppo", model=adapter, lora={"rank": 2}, rewards=[{"model": reward.output}])
     assert len(trueup.check(config).proofs) == 4
+
+
+def test_settings_that_are_seldom_meant_get_a_warning(configure, model, adapter, capsys):
+    def said(**changes):
+        problems = Problems()
+        assert inspect(configure("distill", **changes), World(torch.device("cpu")), problems)
+        return " ".join(capsys.readouterr().err.split())
+
+    slips = said(teacher=model, train__lr=0, distill__on_policy=0.5, rollout__stop=r"\n\n")
+    assert "rollout.stop has a backslash and an n" in slips and "train.lr is 0" in slips
+    assert "teacher is the same as model" in slips
+    assert "warning" not in said(teacher=adapter, data__system=r"Use \neq.")

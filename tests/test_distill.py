@@ -182,3 +182,9 @@ def test_the_rehearsal(configure, teachers, on_policy):
     assert (
         "split equals whole" in trueup.check(configure("distill", teacher=teachers(), **own)).proofs
     )
+
+
+def test_an_evaluation_that_samples_nothing_has_no_temperature(train, adapter):
+    settings = {"distill__on_policy": 0.5, "data__holdout": 1, "eval__temperature": 0.7}
+    with pytest.raises(UserError, match=r"eval\.temperature has no effect"):
+        train("distill", teacher=adapter, **settings)

@@ -274,3 +274,75 @@ def test_settings_are_checked_without_torch():
     code = "import sys, trueup; trueup.Config(method='dpo', model='m')\n"
     code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_subclass_has_its_parents_presets_and_settings_of_its_own():
+    mine = type("Mine", (BUILT_IN["grpo"],), {})
+    config = trueup.Config(method=mine, model="m", rewards="math", mine={"preset": "dapo"})
+    assert config.with_preset().mine.min_valid == 1
+
+    class Dpop(BUILT_IN["dpo"]):
+        class Settings(BUILT_IN["dpo"].Settings):
+            penalty: float = 1.0
+
+    config = trueup.Config(method=Dpop, model="m", dpop={"penalty": 3})
+    assert config.as_plain()["dpop"]["penalty"] == 3
+
+
+@pytest.mark.parametrize(
+    ("method", "own"),
+    [
+        ("dpo", {"beta": 0.7}),
+        ("kto", {"beta": 0.7}),
+        ("grpo", {"epochs": 2, "clip": 0.1}),
+        ("ppo", {"value_weight": 1}),
+    ],
+)
+def test_settings_of_a_loss_that_is_replaced_are_refused(configure, method, own):
+    configure(method, **{method: own})
+    with pytest.raises(UserError, match=rf"^{method}\.{[*own][-1]} has no effect with train.loss"):
+        configure(method, train__loss="mine.py:loss", **{method: own})
+
+
+def by_length(_, groups, step):
+    for completion in (c for group in groups for c in group.completions):
+        completion.weight = len(completion.ids)
+
+
+def summed(student, teacher):
+    return (teacher.softmax(1) * (teacher.log_softmax(1) - student.log_softmax(1))).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("parent", "members", "message"),
+    [
+        ("grpo", {"updates": lambda _, groups, step: [groups]}, "sets no completion.weight"),
+        ("sft", {"annotate": by_length}, "updates then overwrites"),
+        ("distill", {"divergence": lambda _, s, t: summed(s, t).mean()}, "one number for each"),
+        ("distill", {"divergence": lambda _, s, t: summed(s, t) / len(s)}, "one number for each"),
+        ("distill", {"divergence": lambda _, s, t: (s - t) ** 2}, "one number for each"),
+    ],
+)
+def test_a_method_that_would_train_something_else_is_refused(
+    train, adapter, parent, members, message
+):
+    sampling = {"data__train": tiny.PROMPTS, "rewards": [tiny.vowels], "rollout__samples": 2}
+    settings = {"grpo": sampling, "distill": {"teacher": adapter}}.get(parent, {})
+    with pytest.raises(UserError, match=message):
+        train(type("Mine", (BUILT_IN[parent],), members), **settings)
+
+
+def test_a_divergence_of_ones_own(train, adapter):
+    mine = type("Mine", (BUILT_IN["distill"],), {"divergence": lambda _, s, t: 2 * summed(s, t)})
+    own, plain = (train(method, teacher=adapter).metrics[0] for method in (mine, "distill"))
+    assert own["grad_norm"] == pytest.approx(2 * plain["grad_norm"], rel=1e-4)
+
+
+async def never_awaited(metrics, run):
+    run.stop()
+
+
+@pytest.mark.parametrize("callback", [never_awaited, lambda metrics: None, type("Hook", (), {})])
+def test_a_callback_that_could_not_be_called_is_refused_at_the_start(train, callback):
+    with pytest.raises(UserError, match=r"should be a function of \(metrics, run\)"):
+        train(callbacks=[callback])

@@ -293,6 +293,8 @@ class Config(Section):
         idle |= dict.fromkeys(others, f"with method {self.method}")
         own = self.with_preset().algorithm
         idle |= {f"{own.name()}.{name}": why for name, why in own.idle_settings().items()}
+        for name in own.loss_settings if self.train.loss else ():
+            idle[f"{own.name()}.{name}"] = "with train.loss, which replaces the loss that reads it"
         if self.train.optimizer == "sgd":
             idle["train.betas"] = "with train.optimizer sgd"
         if self.schedule == "constant":
@@ -317,6 +319,8 @@ class Config(Section):
             return dict.fromkeys(OF_GENERATION, f"{with_method}, unless there are rewards")
         idle = {f"rollout.{name}": why for name, why in self.rollout.idle_settings().items()}
         idle |= {} if self.is_rewarded else {"rollout.ahead": with_method}
+        if not (self.has_rewards or self.is_rl or predicts):  # an evaluation samples nothing
+            idle |= dict.fromkeys(OF_GENERATION[1:], f"{with_method}, unless there are rewards")
         if self.has_episodes:
             single = ("rollout.ahead", "rollout.early_rewards")
             idle |= dict.fromkeys(single, "with tools or an environment")

@@ -68,6 +68,7 @@ class Method(ABC):
 
     rows = "replies"  # one of ROWS
     default_lr = 1e-6  # ten times that under LoRA
+    loss_settings: tuple[str, ...] = ()  # those that only `loss` reads, which train.loss replaces
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -98,6 +99,11 @@ class Method(ABC):
     def reference(self) -> str | None:
         """The model that gives `ref_logprobs`, where that is not the start of the run."""
         return getattr(self.settings, "reference", None) if "ref_logprobs" in self.outputs else None
+
+    @property
+    def has_own_updates(self) -> bool:
+        """Whether the user has written `updates`."""
+        return not type(self).updates.__module__.startswith(f"{__package__}.")
 
     def settings_by_data(self, has_replies: bool) -> dict[str, Any]:
         """Those of its own whose defaults go by whether the rows have replies, by dotted name."""

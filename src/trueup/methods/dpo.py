@@ -31,6 +31,7 @@ class Dpo(Method):
 
     settings: Settings
     rows = "rankings"
+    loss_settings = ("beta", "gamma", "odds_weight", "sft_weight")
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -41,7 +42,7 @@ class Dpo(Method):
         loss = self.settings.loss
         used = {"simpo": {"beta", "gamma"}, "orpo": {"odds_weight"}}.get(loss, {"beta"})
         used |= {"orpo": set(), "simpo": {"sft_weight"}}.get(loss, {"reference", "sft_weight"})
-        unused = self.Settings.model_fields.keys() - used - {"loss"}
+        unused = Dpo.Settings.model_fields.keys() - used - {"loss"}
         return dict.fromkeys(sorted(unused), f"with dpo.loss {loss}")
 
     def loss(self, outputs: Outputs, pack: Pack) -> Loss:

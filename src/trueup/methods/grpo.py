@@ -59,19 +59,21 @@ class Grpo(GroupRelative):
         1."""
 
     settings: Settings
+    loss_settings = ("loss", "clip", "clip_high", "max_ratio")
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return ("logprobs", "ref_logprobs") if self.settings.kl else ("logprobs",)
 
     def implied_settings(self) -> dict[str, Any]:
-        return PRESETS.get(self.settings.preset or "", {})
+        preset = PRESETS.get(self.settings.preset or "", {})  # a subclass has its own section
+        return {name.replace("grpo.", f"{self.name()}."): v for name, v in preset.items()}
 
     def idle_settings(self) -> dict[str, str]:
         loss = self.settings.loss
         unused = ("clip", "clip_high") if loss == "cispo" else ("max_ratio",)
         idle = super().idle_settings() | dict.fromkeys(unused, f"with grpo.loss {loss}")
-        if self.passes == (1, 1):
+        if not self.is_repeated:
             idle |= dict.fromkeys(("clip", "clip_high", "max_ratio"), ONE_UPDATE)
         return idle
 

@@ -30,6 +30,7 @@ class Kto(Method):
 
     settings: Settings
     rows = "labelled"
+    loss_settings = ("beta",)
     outputs = ("logprobs", "ref_logprobs")
 
     def annotate(self, groups: list[Group], step: Step) -> None:

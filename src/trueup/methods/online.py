@@ -45,6 +45,11 @@ class Online(Method):
         """Over a rollout, and the updates in each."""
         return getattr(self.settings, "epochs", 1), getattr(self.settings, "minibatches", 1)
 
+    @property
+    def is_repeated(self) -> bool:
+        """Whether a rollout may give several updates."""
+        return self.passes != (1, 1) or self.has_own_updates
+
     def collect(self, step: Step) -> list[Group]:
         groups = self.sample(next(step.batches), step, 0)
         step.metrics |= _rollouts(step).finish(groups, step.batches, step.number)

@@ -48,9 +48,10 @@ class Ppo(Online):
     settings: Settings
     outputs = ("logprobs", "ref_logprobs", "values")
     default_samples = 1
+    loss_settings = ("clip", "value_clip", "value_weight")
 
     def idle_settings(self) -> dict[str, str]:
-        idle = dict.fromkeys(("clip", "value_clip") if self.passes == (1, 1) else (), ONE_UPDATE)
+        idle = dict.fromkeys(() if self.is_repeated else ("clip", "value_clip"), ONE_UPDATE)
         if self.settings.kl_target is None:
             idle["kl_horizon"] = "without ppo.kl_target"
         if self.settings.kl == 0:

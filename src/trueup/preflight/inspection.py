@@ -1,12 +1,16 @@
 """What `train` checks by default: before the weights load, and then briefly on them."""
 
+import re
 import shutil
 from contextlib import AbstractContextManager, suppress
+from functools import reduce
+from inspect import iscoroutinefunction, signature
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from trueup import plugins
 from trueup.config import Config
 from trueup.device import CPU, total_memory
 from trueup.distributed.world import World
@@ -24,6 +28,7 @@ from trueup.training.job import Job
 
 ROWS, TOKENS, NEW_TOKENS = 2, 32, 4
 STEPS_WORTH_A_TRIAL = 10
+UNREAD_NEWLINE = re.compile(r"\\n(?![a-z])")  # and not LaTeX's \neq
 
 
 def inspect(config: Config, world: World, problems: Problems) -> Job | None:
@@ -31,9 +36,42 @@ def inspect(config: Config, world: World, problems: Problems) -> Job | None:
     job = None
     with problems.noted():
         job = Job(config, training=True, world=world)
+        _check_callbacks(config)
+        _warn_of_slips(job)
     if world.is_main:
         inspect_output(config, job, problems)
     return job
+
+
+def _check_callbacks(config: Config) -> None:
+    for named in config.callbacks:
+        callback = plugins.find(named, "callbacks")
+        with suppress(TypeError):
+            signature(callback).bind("metrics", "run")
+            if not any(map(iscoroutinefunction, (callback, type(callback).__call__))):
+                continue
+        raise UserError(
+            f"callbacks: {plugins.describe(named)} should be a function of (metrics, run), and "
+            "not async."
+        )
+
+
+def _warn_of_slips(job: Job) -> None:
+    """Each of these could be meant, but seldom is."""
+    config, teacher = job.config, job.frozen.get("teacher")
+    for name in ("rollout.stop", "data.system", "data.prompt_template"):
+        given: Any = reduce(getattr, name.split("."), config)
+        text = "".join(given or "")
+        if UNREAD_NEWLINE.search(text) and "\n" not in text:
+            warn(
+                f"{name} has a backslash and an n, which is not a line break. For one, use double "
+                f"""quotes in YAML, or on the command line {name}='"...\\n"'."""
+            )
+    if not config.lr:
+        warn("train.lr is 0, so no weight will change.")
+    is_altered = config.quantize or config.rope_scaling or config.revision
+    if teacher and Path(teacher.name).resolve() == Path(config.model).resolve() and not is_altered:
+        warn("teacher is the same as model, so the student has nothing to learn from it.")
 
 
 def inspect_output(config: Config, job: Job | None, problems: Problems) -> None:

@@ -20,7 +20,7 @@ from trueup.data.dataset import Batches
 from trueup.engine.compiling import with_live_adapters
 from trueup.engine.runner import Totals
 from trueup.errors import UserError
-from trueup.methods import Method
+from trueup.methods import Method, Step
 from trueup.methods.objectives import weigh
 from trueup.model.patches import layers_of
 from trueup.model.selfcheck import TOLERANCE, Gap, gradient_gap, output_gap, with_noise
@@ -81,6 +81,8 @@ def loss_adds_up(trainer: Trainer, groups: list[Group]) -> Proof:
     config, device = trainer.config, trainer.policy.device
     what = "train.loss" if config.train.loss else f"method {config.method}"
     with plugins.blamed(what):
+        if config.needs("divergence"):
+            _check_divergence(trainer)
         groups = as_update(trainer, groups)
         whole, random = lay_out(groups, device), torch.Generator().manual_seed(0)
         names = [name for name in trainer.method.outputs if name != "ref_logprobs"]
@@ -112,12 +114,29 @@ def loss_adds_up(trainer: Trainer, groups: list[Group]) -> Proof:
             if (expected + plain.sum()).isfinite() and plain.any():
                 gaps += _loss_gap(found.item(), expected.item()), gradient_gap(gradient, plain, [])
     if not gaps:
-        raise UserError(f"{what} is not finite, or has no gradient, on the first rows.")
+        hint = " Its updates sets no completion.weight." * (not whole.weight.any().item())
+        raise UserError(f"{what} is not finite, or has no gradient, on the first rows.{hint}")
     advice = (
         f"With {what}, the update would depend on how the batch is split. Return a weighted sum, "
         "as in (pack.weight * terms).sum(), and take no .mean() or other statistic of the pack."
     )
     return Proof("the loss adds up", min(gaps, key=lambda gap: gap.holds), advice)
+
+
+def _check_divergence(trainer: Trainer) -> None:
+    """It is called on chunks of targets, whose size must not show in the result."""
+    term = trainer.method.divergence  # type: ignore[attr-defined]
+    width = trainer.policy.model.config.get_text_config().vocab_size
+    made_up = torch.randn(2, 5, width, generator=torch.Generator().manual_seed(0))
+    student, teacher = made_up.to(trainer.policy.device)
+    whole = term(student.requires_grad_(), teacher)
+    is_sound = isinstance(whole, Tensor) and whole.shape == (5,) and whole.requires_grad
+    if not (is_sound and torch.allclose(term(student[:2], teacher[:2]), whole[:2], 1e-3, 1e-5)):
+        raise UserError(
+            f"method {trainer.config.method}: divergence should return one number for each row of "
+            "the logits, computed from that row alone, as (...).sum(1) does. Take no mean over "
+            "the rows, or the update would depend on how the batch is split."
+        )
 
 
 def of_the_layout(learner: Learner, groups: list[Group]) -> tuple[Proof, Proof]:
@@ -300,14 +319,28 @@ def as_update(trainer: Trainer, groups: list[Group]) -> list[Group]:
     step, completions = trainer.trial_step(groups), completions_of(groups)
     if not trainer.config.is_rewarded:
         groups = trainer.method.collect(step)
-        updates = chain(trainer.updates(groups, step), Method.updates(trainer.method, groups, step))
+        updates = chain(
+            _updates(trainer, groups, step), Method.updates(trainer.method, groups, step)
+        )
         return next(filter(None, updates))  # a method may find nothing to train in so few rows
     for index, logprobs in enumerate(trainer.logprobs(groups)):
         completions[index].reward = reward = (1.0, 0.0, 0.25)[index % 3]
         completions[index].columns |= {"task_reward": reward, "sampler_logprobs": logprobs}
-    list(trainer.updates(groups, step))
-    weigh([[completion] for completion in completions], "token")  # all of them, as one update
+    trained = [c for some in _updates(trainer, groups, step) for c in completions_of(some)]
+    if not trained or any(completion.weight for completion in trained):
+        weigh([[completion] for completion in completions], "token")  # all of them, as one update
     return groups
+
+
+def _updates(trainer: Trainer, groups: list[Group], step: Step) -> Iterator[list[Group]]:
+    before = [completion.weight for completion in completions_of(groups)]
+    updates = trainer.updates(groups, step)  # by now it has annotated them, and weighed none
+    if before != [c.weight for c in completions_of(groups)] and not trainer.method.has_own_updates:
+        raise UserError(
+            f"method {trainer.config.method}: annotate sets completion.weight, which updates then "
+            "overwrites. Set it in updates, or add a column for the loss to multiply by."
+        )
+    return updates
 
 
 def _start_of(completion: Completion, tokens: int) -> Completion:
