@@ -200,3 +200,27 @@ def test_a_home_folder_that_does_not_exist_is_named(command):
     for arguments in (["train", "method=sft", "model=~nobody9/m"], ["chat", "~nobody9/m"]):
         status, _, error = command(*arguments)
         assert status == 2 and "home " in error
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "name", "expected"),
+    [
+        ("lora.rank=4", "lora=true", "lora", {"rank": 4}),
+        ("lora.rank=4", "lora=false", "lora", False),
+        ("log.wandb.project=p", "log.wandb=true", "log", {"wandb": {"project": "p"}}),
+        ("rewards.weight=2", "rewards=math", "rewards", {"name": "math", "weight": 2}),
+        ("rewards=a.py:f", "rewards.0.timeout=5", "rewards", [{"name": "a.py:f", "timeout": 5}]),
+        ("rewards.model=rm", "rewards=math", "rewards", "math"),
+        ("data.train.limit=8", "data.train=b", "data", {"train": {"path": "b", "limit": 8}}),
+        ("data.train={path: a, limit: 8}", "data.train=b", "data", {"train": "b"}),
+        ("data.eval={easy: a}", "data.eval=b", "data", {"eval": "b"}),
+    ],
+)
+def test_a_short_form_keeps_the_other_keys_of_its_section(first, second, name, expected):
+    assert read_settings([first, second]) == {name: expected}
+
+
+def test_the_best_metric_and_its_patience_may_come_in_either_order():
+    both = ["checkpoint.best=eval/loss", "checkpoint.best.patience=2"]
+    expected = {"checkpoint": {"best": {"metric": "eval/loss", "patience": 2}}}
+    assert read_settings(both) == read_settings(both[::-1]) == expected

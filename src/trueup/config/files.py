@@ -11,6 +11,8 @@ from typing import Any
 
 import yaml
 
+from trueup.config.data import Source
+from trueup.config.sections import Best, Reward
 from trueup.config.tree import Config
 from trueup.errors import UserError
 from trueup.methods import FOR_PROMPTS, FOR_REPLIES
@@ -31,6 +33,10 @@ OF_THE_MACHINE = (
     *("train.tokens_per_pack", "rollout.kv_memory_gb", "rollout.engine", "rollout.servers"),
     *("rollout.ahead", "rollout.timeout", "rollout.retries", "rollout.sync_folder"),
 )
+SWITCHES = ("lora", "wandb", "mlflow", "swanlab")
+# The sections for which a text may stand, and the key that it is the value of.
+SHORTHANDS = {"rewards": "name", "best": "metric", "train": "path", "eval": "path"}
+BESIDE_A_SHORTHAND = {*Reward.model_fields, *Best.model_fields, *Source.model_fields}
 OF_THE_ROWS = ("data.train", "data.holdout", "data.limit", "data.overlong")
 
 
@@ -151,8 +157,11 @@ def _read_value(name: str, text: str) -> Any:
         raise UserError(f"{name}: {text!r:.200} is not a YAML value. Put text in quotes.") from None
 
 
-def _assign(tree: Any, path: list[str], value: Any) -> None:
+def _assign(tree: Any, path: list[str], value: Any, section: str = "") -> None:
+    """A text that stands for a section's main key, and `true`, leave its other keys as they are."""
     head, *rest = path
+    section = section if isinstance(tree, list) else head
+    shorthand = SHORTHANDS.get(section, "path")
     if isinstance(tree, list):
         if not (head.isdigit() and int(head) < len(tree)):
             raise UserError(f"{'.'.join(path)}: expected an index into a list of {len(tree)}.")
@@ -165,15 +174,23 @@ def _assign(tree: Any, path: list[str], value: Any) -> None:
             tree[key] = [current]
         elif not isinstance(current, dict | list):
             # `data.train=x.jsonl data.train.limit=8` keeps the path.
-            shorthand = "name" if rest[0] in ("weight", "args", "label") else "path"
             tree[key] = {shorthand: current} if isinstance(current, str) else {}
-        _assign(tree[key], rest, value)
+        _assign(tree[key], rest, value, section)
     elif isinstance(value, dict):  # merged, and copied so that the caller's stays as it is
         tree[key] = current if isinstance(current, dict) else {}
         for inner, inner_value in value.items():
             _assign(tree[key], [inner], inner_value)
+    elif isinstance(current, dict) and current and _completes(current, section, value):
+        current |= {} if value is True else {shorthand: value}
     else:
         tree[key] = value
+
+
+def _completes(given: dict[str, Any], section: str, value: Any) -> bool:
+    if value is True:
+        return section in SWITCHES
+    others = BESIDE_A_SHORTHAND - {SHORTHANDS.get(section), "model", "rows"}
+    return section in SHORTHANDS and isinstance(value, str) and given.keys() <= others
 
 
 def configs_to_score(arguments: Sequence[str]) -> dict[str, Config]:
