@@ -404,3 +404,16 @@ def test_trls_own_rewards_score_a_run(command, family):
     (step,) = tiny.read_lines(Path("trainer_output/metrics.jsonl"))
     assert [step[f"reward/{name}/mean"] for name in list(REWARDS)[1:]] == [0, 0, 0]
     assert 0 <= step["reward/accuracy_reward/mean"] < 1
+
+
+def test_trls_limit_on_calls_holds_for_tools_that_are_added(shown):
+    job = shown(f"{GRPO} --max_tool_calling_iterations 2 tools=mine.py:search")
+    assert job.rollout.max_turns == 3
+    assert shown(f"{GRPO} --max_tool_calling_iterations 2").rollout.max_turns is None
+
+
+def test_a_split_of_one_file_is_said_to_have_no_effect(command):
+    Path("rows.jsonl").write_text('{"text": "Hi"}\n')
+    flags = "--model_name_or_path org/model --dataset_name rows.jsonl --dataset_train_split dev"
+    status, _, said = command("compat", "sft", *flags.split(), "--print")
+    assert not status and "all of which is trained: dataset_train_split" in " ".join(said.split())

@@ -27,6 +27,8 @@ def split_source(keys: Keys, name: str, split: str, columns: Choices) -> list[di
             f"dataset_name is one file, so it has no {split} split to evaluate on. Give a "
             "folder with a file for each split, or add data.eval=FILE."
         )
+    if Path(name).expanduser().is_file() and split != "train":
+        keys.unused["dataset_train_split"] = "dataset_name is one file, all of which is trained"
     return _sources(name, lambda: keys["dataset_config"], split, columns)
 
 

@@ -82,6 +82,9 @@ def _sampling(keys: Keys) -> dict[str, Any]:
     }
     settings = keys.mapped(same) | trainer.top_k(keys)
     settings["rollout.max_new_tokens"] = room = keys.count("max_completion_length")
+    plays = keys.overrides("tools") or keys.overrides("environment")
+    if plays and (calls := keys["max_tool_calling_iterations"]) is not None:
+        settings["rollout.max_turns"] = calls + 1
     if not keys["shuffle_dataset"]:
         settings["data.shuffle"] = False
     if limit := keys["max_prompt_length"]:

@@ -90,6 +90,7 @@ SAMPLER = Table(
     read={
         **{"max_completion_length": 512, "temperature": 1.0, "top_p": 1.0, "top_k": 0},
         **{"max_prompt_length": int, "chat_template_kwargs": dict, "shuffle_dataset": True},
+        **{"max_tool_calling_iterations": int},
     },
     no_effect={
         SPEED: """use_vllm vllm_* ds3_gather_for_generation cache_implementation use_transformers_*
@@ -97,7 +98,6 @@ SAMPLER = Table(
         RECORDS: "log_completions log_multimodal log_unique_prompts num_completions_to_print",
         UPLOADS: "log_completions_hub_repo",
         "trueup's log-probs are always float32": "cast_lm_head_to_fp32",
-        OFF: "max_tool_calling_iterations",
     },
     refused={SAMPLING: "min_p repetition_penalty=1 generation_kwargs vllm_*_regex"},
 )
