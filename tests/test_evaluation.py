@@ -264,3 +264,12 @@ def test_an_accuracy_is_a_share(train):
     last = result.metrics[-1]
     assert {last["eval/accuracy"], *(line["accuracy"] for line in saved(result, 2))} == {1}
     assert last["eval/accuracy_low"] == pytest.approx(0.61, abs=0.01)  # Wilson's, for 6 of 6
+
+
+@pytest.mark.slow
+def test_an_export_beside_a_run_keeps_its_system_prompt(train, command):
+    rows = write(Path("rows.jsonl"), tiny.CONVERSATIONS)
+    plain, told = (train(data={"train": rows, "eval": rows, "system": s}) for s in (None, "Arr."))
+    trueup.export(told.output, "out")
+    scores = json.loads(command("eval", plain.output, "out")[1].splitlines()[-1])
+    assert scores["out"]["eval/loss"] == pytest.approx(told.metrics[-1]["eval/loss"])

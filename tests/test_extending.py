@@ -346,3 +346,22 @@ async def never_awaited(metrics, run):
 def test_a_callback_that_could_not_be_called_is_refused_at_the_start(train, callback):
     with pytest.raises(UserError, match=r"should be a function of \(metrics, run\)"):
         train(callbacks=[callback])
+
+
+def test_own_updates_are_clipped_against_the_log_probs_before_the_first(configure):
+    class Twice(BUILT_IN["grpo"]):
+        def updates(self, groups, step):
+            for _ in range(2):
+                yield from super().updates(groups, step)
+
+    plain = configure("grpo", grpo__epochs=2, **SGD)
+    given = configure("grpo", **SGD).model_dump(exclude_unset=True, exclude={"data"})
+    own = trueup.Config(**given | {"method": Twice, "data": {"train": tiny.PROMPTS}})
+    found, expected = (trueup.train(config).metrics[0] for config in (own, plain))
+    assert found["policy/clip_fraction"] == pytest.approx(expected["policy/clip_fraction"])
+    assert found["policy/clip_fraction"] > 0
+
+
+def test_a_callback_cannot_replace_one_of_the_runs_metrics(train):
+    with pytest.raises(UserError, match="sets accuracy, which is one of the run's own"):
+        train("dpo", callbacks=[lambda metrics, run: metrics.update(accuracy=0.9)])

@@ -38,6 +38,11 @@ SWITCHES = ("lora", "wandb", "mlflow", "swanlab")
 SHORTHANDS = {"rewards": "name", "best": "metric", "train": "path", "eval": "path"}
 BESIDE_A_SHORTHAND = {*Reward.model_fields, *Best.model_fields, *Source.model_fields}
 OF_THE_ROWS = ("data.train", "data.holdout", "data.limit", "data.overlong")
+# Where a run has none, another model keeps those that it was trained with.
+OF_THE_PROMPTS = (
+    *("data.system", "data.prompt_template", "chat_template_kwargs"),
+    *("rollout.stop", "vision.max_pixels"),
+)
 
 
 class BoundedYaml(yaml.SafeLoader):
@@ -229,6 +234,8 @@ def _settings_to_score(run: Path, model: str, has_new_rows: bool) -> dict[str, A
     own |= {"output": str(run), "resume_from": None, "parallel": {}, "callbacks": []}
     unfit = [*OF_THE_MACHINE, *OF_THE_ROWS * has_new_rows]
     unfit += OF_THE_START if _run_around(model) == run else ["revision"] * (model != own["model"])
+    if _run_around(model) != run:
+        unfit += [n for n in OF_THE_PROMPTS if not any(k.startswith(n) for k in leaves(own))]
     for section, _, key in (name.rpartition(".") for name in unfit):
         (own.get(section) or {} if section else own).pop(key, None)
     return own

@@ -14,6 +14,7 @@ from rich.text import Text
 from trueup.batch.images import text_only
 from trueup.batch.records import Completion, Group, count_tokens
 from trueup.data.dataset import Dataset
+from trueup.data.prompts import is_among
 from trueup.data.unread import EMPTY_TURN
 from trueup.errors import printable
 from trueup.preflight.findings import Findings, has_color, heading, show
@@ -46,7 +47,7 @@ class Census:
         census.counts["empty"], census.first["empty"] = rows.summary.remarks.get(
             EMPTY_TURN, (0, "")
         )
-        leaked = np.isin(rows.prompt_keys, trained.prompt_keys if trained else [])
+        leaked = is_among(rows.question_keys, (trained or Dataset()).question_keys)
         for index, group in enumerate(rows):
             replies = [completion.ids.tobytes() for completion in group.completions]
             whole = hash((group.prompt.tobytes(), *replies))

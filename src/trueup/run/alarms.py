@@ -77,7 +77,7 @@ class Alarms:
                 "tokens. Raise rollout.max_new_tokens. If the model never stops, as base models "
                 "often do not, set rollout.stop or teach it with examples first."
             )
-        if config.tools and not metrics["tools/calls"]:
+        if config.tools and config.rollout.max_turns != 1 and not metrics["tools/calls"]:
             signs["calls"] = (
                 "the model calls no tool, so it cannot learn what one is good for. Teach it the "
                 "calls with examples first, or start from a model that knows them."

@@ -60,6 +60,11 @@ class Callbacks:
             for name, function in self.functions:
                 with plugins.blamed(f"The callback {name}"):
                     function(own, run)
+                if taken := [k for k in metrics if own.get(k, metrics[k]) is not metrics[k]]:
+                    raise UserError(
+                        f"The callback {name} sets {taken[0]}, which is one of the run's own "
+                        "metrics. Give it another name."
+                    )
             return {k: _number(k, own[k]) for k in own if k not in metrics}, run.wishes
 
         return self.world.on_main(call)

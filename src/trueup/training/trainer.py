@@ -44,7 +44,7 @@ class Trainer:
         self.state: dict[str, Any] = self.rollouts.state if self.rollouts else {}
         self.own_loss = config.train.loss and plugins.find(config.train.loss, "train.loss")
         # With one update, its own forward pass gives the old log-probs.
-        is_repeated = isinstance(self.method, Online) and self.method.passes != (1, 1)
+        is_repeated = isinstance(self.method, Online) and self.method.is_repeated
         self.keeps_old = is_repeated or config.needs("values")
         if config.needs("ref_logprobs") and not self.reference:
             self.start = self.runner.snapshot(self.policy.model)
