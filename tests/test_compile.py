@@ -87,7 +87,7 @@ def test_a_layer_is_one_graph_for_packs_of_any_size(configure, adapter_of, name)
                 expected = naive.gradient(stock, stock_logprobs(stock, pack).sum())
                 assert naive.relative_error(found, expected) < 1e-4
     assert len(sizes) >= 20
-    two_kinds = name in ("gemma2", "gemma3_text", "qwen2_moe", "deepseek_v2")
+    two_kinds = name in ("gemma2", "gemma3_text", "qwen2_moe", "deepseek_v2", "gpt_oss")
     assert set(counts) == {2 + two_kinds}  # a graph for each kind of layer, and one for the head
 
 

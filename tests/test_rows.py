@@ -700,3 +700,12 @@ def test_a_data_frames_categories_index_and_repeated_names(shown, capsys):
     assert "index, context, is not read" in capsys.readouterr().err
     with pytest.raises(UserError, match="two columns of one name"):
         shown(table.rename(columns={"context": "answer"}))
+
+
+def test_a_reply_that_is_labelled_bad_is_not_the_answer(configure):
+    row = {"prompt": "Who?", "completion": "Bob"}
+    rows = [row | {"label": True}, row | {"label": False}, row | {"label": 0, "ground_truth": "Al"}]
+    rows.append({"prompt": "Is it?", "completion": "false", "label": False})
+    template = Template(BYTES, {tiny.EOS}, True, {})
+    groups, _ = load_data(configure("grpo", data__train=rows), template, 2048, True)
+    assert [group.row.columns["answer"] for group in groups] == ["Bob", None, "Al", "false"]

@@ -360,9 +360,10 @@ def test_a_killed_jobs_weights_are_swept_and_a_running_ones_stay(tmp_path):
 
 @pytest.mark.slow
 def test_check_and_eval(configure, serve, adapter):
-    config = configure("grpo", model=adapter, data__eval=tiny.PROMPTS, **on(serve(), ahead=True))
+    settings = {"model": adapter, "data__eval": tiny.PROMPTS}
+    config = configure("grpo", **settings, **on(serve(), ahead=True))
     assert trueup.check(config).proofs["sampler equals trainer"] < 1e-5
-    assert trueup.evaluate(config) == trueup.evaluate(config.replace({"rollout.engine": "builtin"}))
+    assert trueup.evaluate(config) == trueup.evaluate(configure("grpo", **settings))
 
 
 @pytest.mark.slow

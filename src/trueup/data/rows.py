@@ -19,7 +19,7 @@ from trueup.data.messages import (
     read_tools,
     with_reasoning,
 )
-from trueup.data.values import BadRow, as_lines, as_text, fold_keys, from_json, is_blank
+from trueup.data.values import LABELS, BadRow, as_lines, as_text, fold_keys, from_json, is_blank
 
 Columns = dict[str, Any]
 UNTRAINED = -100
@@ -38,6 +38,8 @@ def read_row(
 ) -> Row:
     if ranked := ranked_output(ours) if is_rl else best_first(ranked_output(ours), ours):
         ours = ours | {"completion": ranked[0]}
+    if is_rl and _is_labelled_bad(ours):
+        ours = {"answer": None} | ours
     if is_rl and "completion" in ours and not _is_a_reply(ours["completion"], settings):
         answer = {"answer": ours["completion"]}  # only rewards will see it, and take any value
         ours = answer | {name: value for name, value in ours.items() if name != "completion"}
@@ -112,6 +114,12 @@ def _template_options(ours: Columns) -> dict[str, Any]:
             "documents": from_json(documents, "documents") if is_spelled else documents
         }
     return options
+
+
+def _is_labelled_bad(ours: Columns) -> bool:
+    """Where the completion is itself a no, the label is the answer, and not a verdict on it."""
+    label, reply = (LABELS.get(str(ours.get(n)).strip().lower()) for n in ("label", "completion"))
+    return "completion" in ours and label is False and reply is not False
 
 
 def _is_a_reply(value: Any, settings: Data) -> bool:
