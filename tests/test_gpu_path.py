@@ -31,6 +31,7 @@ from trueup.training.job import Job
 
 pytestmark = pytest.mark.skipif(torch.accelerator.is_available(), reason="see test_device.py")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="Triton is for Linux")
+NO_GRAPH = "rows at once uses no CUDA graph"  # experts are grouped only in bfloat16
 INTERPRETED = [needs_triton, pytest.mark.slow]
 SHAPE = HeadShape(4, 2, 16, 16, Scoring(0.25))
 ROLLOUTS = SGD | {"train__lr": 0.1, "rollout__stop": [*"abcdefghijklmnop"], "train__batch_size": 3}
@@ -77,8 +78,9 @@ def test_shared_keys_are_read_where_they_are(window):
         ("qwen2", True, "float32", []),
         ("mistral", None, "float32", []),
         ("llama", None, "bfloat16", []),
-        ("mixtral", True, "float32", ["rows at once uses no CUDA graph"]),
-        pytest.param("deepseek_v2", None, "float32", ["with the triton"], marks=INTERPRETED),
+        ("mixtral", True, "float32", [NO_GRAPH]),
+        pytest.param("mixtral", True, "bfloat16", [], marks=pytest.mark.slow),
+        pytest.param("deepseek_v2", None, "float32", ["the triton", NO_GRAPH], marks=INTERPRETED),
         pytest.param("gemma2", True, "float32", ["cap scores", "the triton"], marks=INTERPRETED),
     ],
 )
@@ -102,7 +104,7 @@ def test_rollouts_follow_the_weights_under_kept_graphs(
     assert all(any(note in line for line in said) for note in notes)
     assert all(any(note in line for note in notes) for line in said)
     assert kernel_of(result) == (SEGMENTS if name == "gemma2" else VARLEN)
-    assert recorded[1] == Recorder.recorded and (name == "mixtral" or recorded[0] < recorded[1])
+    assert recorded[1] == Recorder.recorded and (NO_GRAPH in notes or recorded[0] < recorded[1])
     gap = max(line["sampler/logprob_gap"] for line in result.metrics)
     assert gap < (1e-4 if dtype == "float32" else 0.02)
     if dtype == "float32":
