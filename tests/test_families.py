@@ -9,10 +9,16 @@ import pytest
 import tiny
 import torch
 from steps import SGD, assert_took_gradient, checkpoint, rollouts
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import trueup
 from trueup import UserError
+from trueup.batch.packing import lay_out
+from trueup.batch.records import Completion, Group
+from trueup.device import CPU
+from trueup.training.assemble import Learner
+from trueup.training.job import Job
 
 TOKENIZER = tiny.make_tokenizer()
 # The reference takes a turn at a time, so no row has turns on both sides of long RoPE's switch.
@@ -137,6 +143,25 @@ def test_bfloat16(train, family, name, lora, tmp_path):
     slack = noise if name == "qwen3_next" else 0.03  # rounding shrinks the stock one's too
     assert moved @ expected / expected.square().sum() == pytest.approx(1, abs=slack)
     assert path_of(result) == ("stock" if name in ("phi", "mamba") else "packed")
+
+
+class UnorderedSums(TorchDispatchMode):
+    """A CPU's threads add these up in any order, so a run would not repeat bit for bit."""
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "index_put" in operator.name() and args[3:4] == (True,):
+            places = torch.stack(torch.broadcast_tensors(*(i for i in args[1] if i is not None)))
+            places = places.flatten(1)
+            assert places.unique(dim=1).shape == places.shape
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "lfm2"])
+def test_gradients_are_added_in_a_fixed_order(configure, family, name):
+    policy = Learner(Job(configure(model=family(name)), training=True)).trainer.policy
+    pack = lay_out([Group([5, 6, 7], [Completion([8, 9]), Completion([8, 10])])], CPU)
+    with UnorderedSums():
+        assert naive.gradient(policy.model, policy.logprobs(pack).sum()).any()
 
 
 @pytest.mark.parametrize("recompute", [False, True])

@@ -278,6 +278,21 @@ def total_memory(device: torch.device) -> int:
     return int(torch.get_device_module(device).mem_get_info(device)[1])
 
 
+def take_rows(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """`x[rows]`, whose gradient a CPU's threads would add up in any order where rows repeat."""
+    if x.device.type != "cpu":
+        return x[rows]
+    return x.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+
+
+def add_to_rows(x: torch.Tensor, rows: torch.Tensor, values: torch.Tensor) -> None:
+    """Each device has one way that adds in a fixed order."""
+    if x.device.type == "cpu":
+        x.index_add_(0, rows, values)
+    else:
+        x.index_put_((rows,), values, accumulate=True)
+
+
 def keep_freed_tensors(up_to_mb: int) -> None:
     """Has glibc reuse their memory: faulting fresh pages in costs more than most ops."""
     if platform.libc_ver()[0] == "glibc":
@@ -285,3 +300,9 @@ def keep_freed_tensors(up_to_mb: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, up_to_mb * 2**20)
         libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def return_freed_tensors(device: torch.device) -> None:
+    """Between sampling and training, whose tensors do not fit the holes that the other leaves."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

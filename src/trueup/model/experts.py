@@ -10,6 +10,7 @@ from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from trueup.device import take_rows
 from trueup.model.kernels.grouped import grouped_product
 from trueup.model.patches import extended, patch
 
@@ -52,7 +53,7 @@ class GroupedExperts(nn.Module):
         first, second = self.decoding or self.matrices()
         owners, order = chosen.flatten().sort(stable=True)
         ends = _counts(chosen, len(first.weight)).cumsum(0, dtype=torch.int32)
-        x = hidden.to(self.compute_dtype)[order // chosen.shape[1]]
+        x = take_rows(hidden.to(self.compute_dtype), order // chosen.shape[1])
         x = self._experts._apply_gate(_through(first, x, ends, owners)).to(x.dtype)
         by_token = _through(second, x, ends, owners)[order.argsort()].unflatten(0, chosen.shape)
         return (by_token * shares[..., None]).sum(1).to(hidden.dtype)
@@ -89,7 +90,7 @@ def _through(stack: Matrices, x: Tensor, ends: Tensor, owners: Tensor) -> Tensor
         output = output.float() + grouped_product(
             grouped_product(x, stack.down, ends), stack.up, ends
         )
-    return output if stack.bias is None else output + stack.bias[owners].to(output.dtype)
+    return output if stack.bias is None else output + take_rows(stack.bias, owners).to(output.dtype)
 
 
 def routers_of(model: Any) -> list[nn.Module]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trueup.device import add_to_rows
 from trueup.model.compiler import Compiler, of_any_size
 
 # Logits in one slice: what stays in a CPU's cache, and what keeps an accelerator busy.
@@ -96,7 +97,7 @@ class _Margin(torch.autograd.Function):
                 by_logits = compiler(_shares, products, column, *columns, temperature, transform)
                 grad_weight[where] = by_logits.T @ hidden
             by_target = (grad * own * hidden).to(weight.dtype)
-            grad_weight.index_put_((targets,), by_target, accumulate=True)
+            add_to_rows(grad_weight, targets, by_target)
         return (grad * grad_by_hidden).to(hidden.dtype), grad_weight, None, None, None, None, None
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trueup.batch.packing import Segment
-from trueup.device import upload
+from trueup.device import take_rows, upload
 from trueup.model.dropout import Dropout
 from trueup.model.patches import extended, layers_of, patch, recomputed
 
@@ -58,7 +58,7 @@ def _by_sequence(mixer: nn.Module, forward: Any, hidden: Tensor, layout: Any) ->
             dropout.positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(
                 len(tokens)
             )
-        output: Tensor = forward(hidden[0, tokens])
+        output: Tensor = forward(take_rows(hidden[0], tokens))
         return output.flatten(0, 1)
 
     run = partial(recomputed, mixed) if repeats_much else mixed

@@ -199,10 +199,10 @@ class Policy:
 
     def _packed_states(self, pack: Pack) -> Tensor:
         if self.team.size == 1:
-            return self.pack_hidden(pack, lambda layout: layout)[pack.read]
+            return devices.take_rows(self.pack_hidden(pack, lambda layout: layout), pack.read)
         ids, positions = map(self.team.own_tokens, (pack.ids, pack.positions))
         layout = SplitLayout(PackLayout(pack.segments, self.kernel), self.team, len(pack.ids))
-        return self.hidden(ids, positions, layout)[self.team.own_reads(pack)[1]]
+        return devices.take_rows(self.hidden(ids, positions, layout), self.team.own_reads(pack)[1])
 
     def _own_targets(self, pack: Pack) -> Tensor:
         """Which of the pack's targets this process predicts."""

@@ -71,6 +71,7 @@ class PagedSampler:
             self.addresses = addresses
             self.decoder.forget()
             self.weights.release()
+        devices.return_freed_tensors(self.policy.device)
         try:
             self.decoder.head = self.weights.head()
             with nullcontext() if self.gathers else self.weights.attached():
@@ -180,6 +181,7 @@ class PagedSampler:
         self.decoder.forget()
         self.store.release()
         self.weights.release()
+        devices.return_freed_tensors(self.policy.device)
 
     def _pages(self, drafts: list[Draft]) -> list[list[int]]:
         return [self.scheduler.pages[draft] for draft in drafts]
