@@ -1,6 +1,5 @@
 """Reads and checks a job's settings, data and rewards, before any weights are loaded."""
 
-import math
 from contextlib import suppress
 from functools import cached_property, reduce
 from typing import Any
@@ -10,9 +9,8 @@ from trueup.batch.images import Album
 from trueup.cache import digest_of_json
 from trueup.config import Config
 from trueup.config.deepspeed import zero_stage
-from trueup.config.files import leaves, read_yaml
+from trueup.config.files import leaves
 from trueup.config.secrets import HIDDEN
-from trueup.config.sections import RopeScaling
 from trueup.data.calls import CallFormat
 from trueup.data.dataset import Batches, Dataset
 from trueup.data.groups import questions_of, resolve_max_length
@@ -24,21 +22,21 @@ from trueup.data.template import Template
 from trueup.device import fastest_dtype, pick_device
 from trueup.distributed.world import World
 from trueup.engine.memory import Footprint
-from trueup.errors import Problems, UserError, note, speaking, warn
+from trueup.errors import Problems, UserError, note, warn
 from trueup.methods import FOR_SCORES
 from trueup.model.load import reward_tokenizer
 from trueup.model.lora import adapter_settings, resolve_lora
 from trueup.model.portable import PROBES
 from trueup.model.quantized import resolve_quantize
-from trueup.model.record import run_of
 from trueup.model.shape import Shape, shape_of
 from trueup.model.source import ModelSource, find_model
 from trueup.model.vocabulary import extend_tokenizer
-from trueup.report.history import read_tree
 from trueup.rollout.episodes.tools import Toolbox
 from trueup.rollout.rewards import Scorer
 from trueup.run import format1
 from trueup.run.folder import first_format, is_free_to_change, past_of
+from trueup.training.frozen import companion, start_of_run
+from trueup.training.schedule import resolve_schedule
 
 ROWS_LOOKED_AT = 1000
 
@@ -135,7 +133,8 @@ class Job:
         def code_of(*settings: str) -> list[str]:
             return [v for k, v in known["code_fingerprints"].items() if k.startswith(settings)]
 
-        plain = leaves({name: config.as_plain().get(name) for name in ("rewards", "rollout")})
+        settings = config.as_plain()
+        plain = leaves({name: settings.get(name) for name in ("rewards", "rollout")})
         plain = {k: v for k, v in plain.items() if not is_free_to_change(k)}
         draws = [config.eval.samples, config.eval.temperature]
         loss = [code_of("method", "train.loss"), config.algorithm.samples_replies and draws]
@@ -309,7 +308,7 @@ class Job:
         for some in filter(None, (rows, *self.held_out.values())):
             self._check_rows(some, "data.train" if some is rows else "data.eval", problems)
         if self.training:
-            self.config = config.replace(_resolve_schedule(config, self.batches.per_epoch))
+            self.config = config.replace(resolve_schedule(config, self.batches.per_epoch))
         if config.needs("scores"):
             is_chat = self.template.is_chat
             self.reward_tokenizer = reward_tokenizer(self.source, rows.last_tokens, is_chat)
@@ -351,32 +350,12 @@ class Job:
         named = {"teacher": config.teacher, f"{method.name()}.reference": method.reference}
         for setting, name in named.items() if not self.predicts else ():
             if name:
-                self.frozen[setting.rpartition(".")[2]] = self._companion(setting, name)
+                longest = self.longest_sequence if hasattr(self, "batches") else 0
+                source = companion(setting, name, self.source, config, longest)
+                self.frozen[setting.rpartition(".")[2]] = source
         lacks_start = config.needs("ref_logprobs") and not (config.is_rl or self.training)
         if lacks_start and not (self.predicts or method.reference):
-            self.frozen["reference"] = self._start_of_run(config)
-
-    def _companion(self, setting: str, name: str) -> ModelSource:
-        """A model that reads the same ids as the one in training."""
-        try:
-            source = find_model(name)
-        except UserError as error:
-            raise UserError(f"{setting}: {str(error).removeprefix('model: ')}") from None
-        if source.is_classifier:
-            raise UserError(f"{setting}: {name} is a reward model, and not a language model.")
-        ours, theirs = (s.tokenizer.get_vocab().items() for s in (self.source, source))
-        if differing := ours ^ theirs:
-            token, number = min(differing, key=lambda entry: entry[::-1])
-            raise UserError(
-                f"{setting}: {name} has another vocabulary than {self.config.model}: only one of "
-                f"them has {token!r} as token {number:,}. Choose two models of one family."
-            )
-        if hasattr(self, "batches") and self.longest_sequence > source.context_length:
-            raise UserError(
-                f"{setting}: {name} declares {source.context_length:,} positions, but the longest "
-                f"row has {self.longest_sequence:,} tokens. Lower data.max_length."
-            )
-        return source
+            self.frozen["reference"] = start_of_run(self.source, config)
 
     def _check_kind_of_model(self, config: Config) -> None:
         given = config.vision.model_dump(exclude_defaults=True)
@@ -389,30 +368,6 @@ class Job:
                 f"model: {config.model} is a reward model. To be rewarded by it, name it in "
                 f"rewards, as {{model: ...}}; to train or evaluate it, set method={FOR_SCORES}."
             )
-
-    def _start_of_run(self, config: Config) -> ModelSource:
-        # A model that is set beside a run is scored against that run's start.
-        folder = self.source.run or (config.output and run_of(config.output))
-        if not folder:
-            raise UserError(
-                f"model: {config.method} scores a model against the one that it was trained from, "
-                f"but {config.model} is not a run. Name its run, or use a loss with no reference."
-            )
-        run = read_yaml(folder / "config.yaml")
-        scaling = run["rope_scaling"] and RopeScaling(**run["rope_scaling"])
-        known = read_tree(folder / "environment.json")
-        name = known.get("model_path", run["model"])
-        start = find_model(name, run["revision"], run["context_length"], scaling)
-        if known.get("weights_fingerprint") not in (None, start.weights_fingerprint):
-            raise UserError(
-                f"model: {config.model} is scored against {name}, which it was trained from, but "
-                "those weights have changed since. Put the earlier ones back."
-            )
-        start.quantize = self.source.quantize
-        with speaking(False):
-            extend_tokenizer(start, run["chat_template"], run["special_tokens"])
-        note(f"The reference is {run['model']}, which {folder} was trained from.")
-        return start
 
     def _resolve(self, config: Config) -> Config:
         family = self.source.config.model_type if self.first_format > 1 else ""
@@ -443,25 +398,3 @@ class Job:
                 f"{rows.top_token_origin}: the model has no embedding for {token}, though its "
                 "tokenizer has that token."
             )
-
-
-def _resolve_schedule(config: Config, steps_per_epoch: int) -> dict[str, Any]:
-    train = config.train
-    steps = train.steps or _round_up((train.epochs or 1) * steps_per_epoch)
-    if (train.warmup_steps or 0) > steps:
-        warn(f"train.warmup_steps is above the run's {steps} steps, so train.lr is never reached.")
-    if train.min_lr > config.lr:
-        raise UserError(f"train.min_lr is above train.lr, which is {config.lr}.")
-    by_epoch = (name for name in ("eval", "checkpoint") if getattr(config, name).every == "epoch")
-    return {f"{name}.every": steps_per_epoch for name in by_epoch} | {
-        "train.steps": steps,
-        "train.epochs": None,
-        "train.warmup_steps": train.warmup_steps or _round_up((train.warmup_ratio or 0) * steps),
-        "train.warmup_ratio": None,
-        "train.lr": config.lr,
-        "train.schedule": config.schedule,
-    }
-
-
-def _round_up(value: float) -> int:
-    return math.ceil(value * (1 - 1e-12))  # 0.07 * 100 is a little over 7
